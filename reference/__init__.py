@@ -1,0 +1,50 @@
+"""What each operator and each of its derivatives means, in plain NumPy.
+
+Functions that end in `_backward` give the gradient of each tensor argument. Those that end in `_double_backward` give
+the gradients of sum(each first gradient * its cotangent), for the same arguments and then for `grad`.
+"""
+
+from tilegrad.reference.convolution import (
+    conv2d,
+    conv2d_backward,
+    conv2d_double_backward,
+    conv2d_grad_filter,
+    conv2d_grad_filter_shape,
+    conv2d_grad_input,
+)
+from tilegrad.reference.division import divide, divide_backward, divide_double_backward, divide_grad, divide_grad_grad
+from tilegrad.reference.shuffle import (
+    cat_shuffle,
+    cat_shuffle_backward,
+    channel_shuffle,
+    channel_shuffle_grad,
+    pixel_shuffle,
+    pixel_unshuffle,
+)
+from tilegrad.reference.slicing import slice, slice_grad, slice_scatter, slice_scatter_backward, slices, slices_backward
+
+__all__ = [
+    "cat_shuffle",
+    "cat_shuffle_backward",
+    "channel_shuffle",
+    "channel_shuffle_grad",
+    "conv2d",
+    "conv2d_backward",
+    "conv2d_double_backward",
+    "conv2d_grad_filter",
+    "conv2d_grad_filter_shape",
+    "conv2d_grad_input",
+    "divide",
+    "divide_backward",
+    "divide_double_backward",
+    "divide_grad",
+    "divide_grad_grad",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "slice",
+    "slice_grad",
+    "slice_scatter",
+    "slice_scatter_backward",
+    "slices",
+    "slices_backward",
+]

@@ -1,0 +1,106 @@
+"""Convolution and its derivatives, one filter tap at a time on a padded copy of the input."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+Shape = Sequence[int]
+
+
+def _padding(padding: Any, x_shape: Shape, filter_shape: Shape, stride: Any, dilation: Any) -> list[tuple[int, int]]:
+    """What `np.pad` takes, for the four axes of x."""
+    sizes, stride = np.array(x_shape[2:]), np.broadcast_to(stride, 2)
+    if isinstance(padding, str):
+        reach = (np.ceil(sizes / stride).astype(int) - 1) * stride + (np.array(filter_shape[2:]) - 1) * dilation + 1
+        totals = {"same": np.maximum(reach - sizes, 0), "valid": [0, 0]}[padding]
+        padding = [side for total in totals for side in (total // 2, total - total // 2)]
+    top, bottom, left, right = np.repeat(padding, 4 // np.size(padding))
+    return [(0, 0), (0, 0), (top, bottom), (left, right)]
+
+
+def _patches(padded: ndarray, filter_shape: Shape, stride: Any, dilation: Any) -> Iterator[tuple[int, int, ndarray]]:
+    """For each tap, a view of the input pixels that it meets."""
+    (down, across), (tall, wide) = np.broadcast_to(stride, 2), np.broadcast_to(dilation, 2)
+    rows = padded.shape[-2] - tall * (filter_shape[2] - 1)
+    columns = padded.shape[-1] - wide * (filter_shape[3] - 1)
+    for r, s in np.ndindex(*filter_shape[2:]):
+        yield r, s, padded[..., r * tall : r * tall + rows : down, s * wide : s * wide + columns : across]
+
+
+def _grouped(array: ndarray, axis: int, groups: int) -> ndarray:
+    return array.reshape(*array.shape[:axis], groups, array.shape[axis] // groups, *array.shape[axis + 1 :])
+
+
+def conv2d(
+    x: ndarray,
+    weight: ndarray,
+    bias: ndarray | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> ndarray:
+    padded = _grouped(np.pad(x, _padding(padding, x.shape, weight.shape, stride, dilation)), 1, groups)
+    filters = _grouped(weight, 0, groups)
+    patches = _patches(padded, weight.shape, stride, dilation)
+    out: Any = sum(np.einsum("ngcpq,gkc->ngkpq", patch, filters[..., r, s]) for r, s, patch in patches)
+    out = out.reshape(len(x), len(weight), *out.shape[3:])
+    return out if bias is None else out + bias[:, None, None]
+
+
+def conv2d_grad_input(
+    grad: ndarray,
+    weight: ndarray,
+    input_shape: Shape,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> ndarray:
+    sides = _padding(padding, input_shape, weight.shape, stride, dilation)
+    padded = np.zeros([size + sum(pair) for size, pair in zip(input_shape, sides, strict=True)], grad.dtype)
+    for r, s, patch in _patches(_grouped(padded, 1, groups), weight.shape, stride, dilation):
+        patch += np.einsum("ngkpq,gkc->ngcpq", _grouped(grad, 1, groups), _grouped(weight, 0, groups)[..., r, s])
+    return padded[tuple(slice(before, before + size) for size, (before, _) in zip(input_shape, sides, strict=True))]
+
+
+def conv2d_grad_filter_shape(filter_shape: Shape, filter_format: str = "KCHW") -> tuple[int, ...]:
+    order = {"CHW": (0, 2, 3, 1), "HWC": (0, 1, 2, 3)}[filter_format[1:]]
+    return tuple(filter_shape[axis] for axis in order)
+
+
+def conv2d_grad_filter(
+    x: ndarray,
+    *,
+    grad: ndarray,
+    filter_shape: Shape,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    data_format: str = "NCHW",
+    filter_format: str = "KCHW",
+) -> ndarray:
+    if data_format == "NHWC":
+        x, grad = np.moveaxis(x, 3, 1), np.moveaxis(grad, 3, 1)
+    filters, height, width, channels = conv2d_grad_filter_shape(filter_shape, filter_format)
+    dw = np.zeros((filters, channels, height, width), x.dtype)
+    padded = _grouped(np.pad(x, _padding(padding, x.shape, dw.shape, stride, dilation)), 1, groups)
+    for r, s, patch in _patches(padded, dw.shape, stride, dilation):
+        dw[..., r, s] = np.einsum("ngkpq,ngcpq->gkc", _grouped(grad, 1, groups), patch).reshape(filters, channels)
+    return np.moveaxis(dw, 1, 3) if filter_format.endswith("HWC") else dw
+
+
+def conv2d_backward(x: ndarray, weight: ndarray, grad: ndarray, **geometry: Any) -> tuple[ndarray, ndarray, ndarray]:
+    dx = conv2d_grad_input(grad, weight, x.shape, **geometry)
+    return dx, conv2d_grad_filter(x, grad=grad, filter_shape=weight.shape, **geometry), grad.sum((0, 2, 3))
+
+
+def conv2d_double_backward(
+    x: ndarray, weight: ndarray, grad: ndarray, ddx: ndarray, ddw: ndarray, ddbias: ndarray | None, **geometry: Any
+) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    for_x, for_weight, _ = conv2d_backward(ddx, ddw, grad, **geometry)
+    for_grad = conv2d(ddx, weight, ddbias, **geometry) + conv2d(x, ddw, **geometry)
+    return for_x, for_weight, np.zeros(len(weight), x.dtype), for_grad

@@ -1,0 +1,68 @@
+"""Slices, by NumPy's own indexing."""
+
+import builtins
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+Ints = Sequence[int]
+
+
+def _index(rank: int, axes: Ints, starts: Ints, ends: Ints, steps: Ints | None) -> tuple[Any, ...]:
+    index = [builtins.slice(None)] * rank
+    for axis, start, end, step in zip(axes, starts, ends, [1] * len(axes) if steps is None else steps, strict=True):
+        index[axis] = builtins.slice(start, end, step)
+    return (*index, ...)
+
+
+def slice(
+    x: ndarray,
+    axes: Ints,
+    starts: Ints,
+    ends: Ints,
+    steps: Ints | None = None,
+    *,
+    decrease_axes: Ints = (),
+    view: bool = False,
+) -> ndarray:
+    window = x[_index(x.ndim, axes, starts, ends, steps)].squeeze(tuple(decrease_axes))
+    return window if view else window.copy()
+
+
+def slice_scatter(x: ndarray, src: ndarray, axes: Ints, starts: Ints, ends: Ints, steps: Ints | None = None) -> ndarray:
+    out = x.copy()
+    window = out[_index(x.ndim, axes, starts, ends, steps)]
+    window[...] = src.reshape(window.shape)
+    return out
+
+
+def slice_grad(
+    grad: ndarray, input_shape: Ints, axes: Ints, starts: Ints, ends: Ints, steps: Ints | None = None
+) -> ndarray:
+    return slice_scatter(np.zeros(input_shape, grad.dtype), grad, axes, starts, ends, steps)
+
+
+def slice_scatter_backward(
+    grad: ndarray, axes: Ints, starts: Ints, ends: Ints, steps: Ints | None = None
+) -> tuple[ndarray, ndarray]:
+    for_src = slice(grad, axes, starts, ends, steps)
+    return slice_scatter(grad, np.zeros_like(for_src), axes, starts, ends, steps), for_src
+
+
+def slices(x: ndarray, indices: Sequence[Any], *, cat_dim: int | None = None, view: bool = False) -> Any:
+    windows = tuple(np.array(x[index], copy=True) if not view else np.asarray(x[index]) for index in indices)
+    return windows if cat_dim is None else np.concatenate(windows, cat_dim)
+
+
+def slices_backward(
+    grads: Sequence[ndarray], input_shape: Ints, indices: Sequence[Any], cat_dim: int | None = None
+) -> ndarray:
+    """From the gradient of each result: one for each index, or a single one with `cat_dim`."""
+    total = np.zeros(input_shape, grads[0].dtype)
+    if cat_dim is not None:
+        grads = np.split(grads[0], np.cumsum([total[index].shape[cat_dim] for index in indices])[:-1], cat_dim)
+    for grad, index in zip(grads, indices, strict=True):
+        total[index] += grad
+    return total
