@@ -1,0 +1,130 @@
+"""Every use of a private Triton name, and stand-ins that let the package import where Triton is missing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.util
+import re
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+__all__ = ["Config", "libdevice", "tl"]
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+if HAS_TRITON:
+    import triton
+    import triton.language as tl
+    from triton import Config
+    from triton.language.extra import libdevice
+else:
+    tl = SimpleNamespace(constexpr=lambda value: value)
+    Config = libdevice = None
+
+INTERPRETING: bool = HAS_TRITON and triton.knobs.runtime.interpret
+TRITON_VERSION: str = triton.__version__ if HAS_TRITON else "none"
+_interpreter_lock = threading.Lock()
+_host = SimpleNamespace(capability=90)  # what CPU tensors are planned for
+
+
+def kernel(function: Callable[..., None], do_not_specialize: tuple[str, ...] = ()) -> Any:
+    """Declares a function that the host launches."""
+    return triton.jit(function, do_not_specialize=do_not_specialize) if HAS_TRITON else function
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Declares a function that kernels call.
+
+    The interpreter takes it undecorated: it spends a millisecond patching the language on each call of a jitted one.
+    """
+    return triton.jit(function) if HAS_TRITON and not INTERPRETING else function
+
+
+@contextlib.contextmanager
+def interpreted_launch() -> Iterator[None]:
+    """Surrounds a launch in the interpreter, which keeps its state in globals and computes with NumPy."""
+    from triton.runtime.interpreter import interpreter_builder
+
+    with _interpreter_lock, np.errstate(all="ignore"):
+        options = interpreter_builder.options
+        # The overflow checks are computed on every integer operation, and read only in debug mode.
+        interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+        try:
+            yield
+        finally:
+            interpreter_builder.options = options
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def record_launches() -> Iterator[list[str]]:
+    """Yields the names of the Triton kernels, anyone's, that any thread launches inside the block."""
+    names: list[str] = []
+    with contextlib.ExitStack() as stack:
+        if INTERPRETING:
+            from triton.runtime.interpreter import GridExecutor
+
+            execute = GridExecutor.__call__
+
+            def record_and_execute(executor: Any, *args: Any, **kwargs: Any) -> None:
+                names.append(executor.fn.__name__)
+                execute(executor, *args, **kwargs)
+
+            stack.enter_context(_replaced(GridExecutor, "__call__", record_and_execute))
+        elif HAS_TRITON:
+
+            def record(metadata: Any) -> None:
+                names.append(metadata.get()["name"])
+
+            triton.knobs.runtime.launch_enter_hook.add(record)
+            stack.callback(triton.knobs.runtime.launch_enter_hook.remove, record)
+        yield names
+
+
+@contextlib.contextmanager
+def offline_target(capability: int) -> Iterator[None]:
+    """Makes `kernel.warmup` compile for an NVIDIA architecture, such as 90, that this machine need not have."""
+    from triton.backends.compiler import GPUTarget
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: f"sm_{capability}",  # Triton keeps one cache of kernels for each device.
+        get_current_stream=lambda device: 0,
+    )
+    with _replaced(triton.runtime.driver, "_active", driver), _replaced(_host, "capability", capability):
+        yield
+
+
+def capability(device: torch.device) -> int:
+    """The compute capability that tiles are chosen for, as in 90 for an H100."""
+    if device.type != "cuda":
+        return _host.capability
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def registers_and_stack(compiled: Any) -> tuple[int, int]:
+    """Registers and bytes of stack that a thread of a compiled kernel uses. Spilled registers go to the stack."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", usage)
+    return int(registers), int(stack)

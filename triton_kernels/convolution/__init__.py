@@ -1,0 +1,1 @@
+"""Depthwise convolution, its input gradient, and the filter gradient of every convolution."""

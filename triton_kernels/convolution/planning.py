@@ -1,0 +1,102 @@
+"""Plans a convolution, its input gradient and its filter gradient, each on the kernel that suits it."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from tilegrad.triton_kernels.compat import Config
+from tilegrad.triton_kernels.convolution import banded, direct, gemm, sliding
+from tilegrad.triton_kernels.convolution.geometry import Geometry, gradient_layouts, output_layout, stencil_of
+from tilegrad.triton_kernels.convolution.problem import Correlation, FilterGradient
+from tilegrad.triton_kernels.convolution.routes import expected_gains
+from tilegrad.triton_kernels.launch import LimitError, Needs, Operand, Plan, Planner
+from tilegrad.triton_kernels.layout import is_channels_last, next_power_of_2
+from tilegrad.triton_kernels.tuning import bucket
+
+MAX_FILTER_SIDE = 127
+MAX_SPACING = 2**16  # stride, dilation and padding
+
+KERNELS: dict[str, ModuleType] = {"sliding": sliding, "banded": banded, "direct": direct, "gemm": gemm}
+
+
+class FilterSettings(NamedTuple):
+    geometry: Geometry
+    allow_tf32: bool
+
+
+def _check_limits(geometry: Geometry, weight: Operand) -> None:
+    if max(weight.shape[2:]) > MAX_FILTER_SIDE:
+        raise LimitError(f"the filter is {weight.shape[2:]}, and the kernels take sides of at most {MAX_FILTER_SIDE}")
+    if max(geometry[:-1]) > MAX_SPACING:
+        raise LimitError(f"the kernels take strides, dilations and paddings of at most {MAX_SPACING}, got {geometry}")
+
+
+def _choose(
+    plan: Plan, part: str, settings: FilterSettings, x: Operand, weight: Operand, candidates: list[Config]
+) -> Config:
+    geometry, allow_tf32 = settings
+    filters, group_channels, height, width = weight.shape
+    traits = (
+        f"{group_channels}to{filters // geometry.groups}" + ("tf32" if allow_tf32 else ""),
+        f"k{height}x{width}s{geometry.row_stride}x{geometry.column_stride}d{geometry.row_dilation}x{geometry.column_dilation}",
+        "nhwc" if is_channels_last(x.shape, x.strides) else "nchw",
+        f"w{next_power_of_2(x.shape[3])}c{next_power_of_2(x.shape[1])}",
+    )
+    gain = getattr(expected_gains(geometry, x.layout, weight.shape, allow_tf32), part)
+    return plan.choose(bucket(f"conv2d_{part}", x.dtype, x.numel, *traits), candidates, gain)
+
+
+def _correlate(plan: Plan, part: str, geometry: Geometry, x: Operand, problem: Correlation) -> list[Operand]:
+    _check_limits(geometry, problem.weight)
+    candidates = sliding.correlation_candidates(problem) + banded.correlation_candidates(problem)
+    candidates = candidates or direct.correlation_candidates(problem)
+    config = _choose(plan, part, FilterSettings(geometry, False), x, problem.weight, candidates)
+    KERNELS[config.kwargs["kernel"]].correlate(plan, problem, config)
+    return [problem.out]
+
+
+@Planner
+def plan_forward(
+    plan: Plan, geometry: Geometry, needs: Needs, x: Operand, weight: Operand, bias: Operand | None
+) -> list[Operand]:
+    """For depthwise filters only."""
+    out = plan.allocate(output_layout(geometry, x.layout, weight.shape))
+    problem = Correlation(x, weight, bias, out, stencil_of(geometry, weight.shape), flipped=False)
+    return _correlate(plan, "forward", geometry, x, problem)
+
+
+@Planner
+def plan_input_grad(
+    plan: Plan, geometry: Geometry, needs: Needs, grad: Operand, x: Operand, weight: Operand
+) -> list[Operand]:
+    """For depthwise filters only. `x` gives the result its shape and memory format."""
+    dx = plan.allocate(gradient_layouts(x.layout, weight.layout)[0])
+    problem = Correlation(grad, weight, None, dx, stencil_of(geometry, weight.shape).transposed(), flipped=True)
+    return _correlate(plan, "input_grad", geometry, x, problem)
+
+
+@Planner
+def plan_filter_grad(
+    plan: Plan, settings: FilterSettings, needs: Needs, grad: Operand, x: Operand, weight: Operand
+) -> list[Operand | None]:
+    """dw and, if needed, the bias gradient. `weight` gives them their shape, strides and dtype."""
+    _check_limits(settings.geometry, weight)
+    _, dw_layout, bias_layout = gradient_layouts(x.layout, weight.layout)
+    dw, dbias = plan.allocate(dw_layout), plan.allocate(bias_layout) if needs[2] else None
+    stencil = stencil_of(settings.geometry, weight.shape)
+    problem = FilterGradient(x, grad, dw, dbias, stencil, settings.allow_tf32, plan.device)
+    by_rows, by_bands = sliding.filter_candidates(problem), banded.filter_candidates(problem)
+    candidates = by_bands + by_rows if _bands_are_faster(problem) else by_rows + by_bands
+    config = _choose(plan, "filter_grad", settings, x, weight, candidates or gemm.filter_candidates(problem))
+    KERNELS[config.kwargs["kernel"]].filter_gradient(plan, problem, config)
+    return [dw, dbias]
+
+
+def _bands_are_faster(problem: FilterGradient) -> bool:
+    """On an H100 tensor cores win for small filters too, in half precision, once the map is wide enough."""
+    (_, _, height, width), columns = problem.dw.shape, problem.x.shape[3]
+    is_half = problem.x.dtype in (torch.float16, torch.bfloat16)
+    return is_half and not problem.channels_last and height == width and (8 if height > 3 else 16) < columns <= 64

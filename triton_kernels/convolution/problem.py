@@ -1,0 +1,58 @@
+"""The two kinds of work that the convolution kernels do."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from tilegrad.triton_kernels.convolution.geometry import Stencil, filter_strides, map_of
+from tilegrad.triton_kernels.launch import Operand
+from tilegrad.triton_kernels.layout import is_channels_last
+from tilegrad.triton_kernels.primitives import runtime
+
+CHANNELS, COLUMNS = 1, 3
+
+
+class Correlation(NamedTuple):
+    """A depthwise convolution or its input gradient."""
+
+    source: Operand
+    weight: Operand
+    bias: Operand | None
+    out: Operand
+    stencil: Stencil
+    flipped: bool
+
+    @property
+    def channels_last(self) -> bool:
+        return is_channels_last(self.out.shape, self.out.strides)
+
+    def tensors(self) -> tuple[Operand | None, ...]:
+        return self.source, self.weight, self.bias, self.out
+
+    def scalars(self, vector_axis: int | None) -> tuple[object, ...]:
+        """The arguments that follow the tensors in every correlation kernel."""
+        maps = map_of(self.source, vector_axis), map_of(self.out, vector_axis)
+        bias_stride = runtime(self.bias.strides[0] if self.bias else 0)
+        return *maps, filter_strides(self.weight, self.flipped), bias_stride, self.stencil.as_constants()
+
+
+class FilterGradient(NamedTuple):
+    x: Operand
+    grad: Operand
+    dw: Operand
+    dbias: Operand | None
+    stencil: Stencil
+    allow_tf32: bool
+    device: torch.device
+
+    @property
+    def channels_last(self) -> bool:
+        return is_channels_last(self.x.shape, self.x.strides)
+
+    def scalars(self, vector_axis: int | None) -> tuple[object, ...]:
+        """The arguments that follow x, grad and the partial sums in every filter gradient kernel."""
+        maps = map_of(self.x, vector_axis), map_of(self.grad, vector_axis)
+        row = runtime(self.dw.numel), runtime(self.dw.numel + (self.dbias.numel if self.dbias else 0))
+        return *maps, filter_strides(self.dw), row, self.stencil.as_constants(), self.dbias is not None

@@ -1,0 +1,1 @@
+"""Division and its derivatives, with the broadcast sums in the same pass."""

@@ -1,0 +1,222 @@
+"""Plan once, launch many times.
+
+A planner is plain Python on shapes, strides and dtypes. It fills a `Plan` with buffers and launches, and the plan is
+cached. A later call costs one look-up, the allocations, and a call of each compiled kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from tilegrad.triton_kernels import tuning
+from tilegrad.triton_kernels.compat import INTERPRETING, Config, capability, interpreted_launch, tl
+from tilegrad.triton_kernels.layout import Ints, Layout, with_item
+
+MAX_RANK = 16
+MAX_PLANS = 4096  # for each planner
+MAX_INT32_OFFSET = 2**31 - 2**24  # The margin keeps a last, partial tile and padded coordinates from wrapping.
+
+Needs = tuple[bool, ...]  # which of an operation's results to compute
+Signature = tuple[Any, ...]
+Fetch = Callable[[list[Any]], Any]
+
+_caches: list[Callable[[], None]] = [tuning.stored.cache_clear]
+
+
+def on_clear(clear: Callable[[], None]) -> None:
+    """Registers a cache of anything that follows from the tuning tables or from earlier plans."""
+    _caches.append(clear)
+
+
+def clear_caches() -> None:
+    """Forgets all plans, and reads the tuning tables anew."""
+    for clear in _caches:
+        clear()
+
+
+class LimitError(ValueError):
+    """Valid input that lies past a limit of the kernels."""
+
+
+class Operand(NamedTuple):
+    """A tensor as a planner sees it. `fetch` finds it among a run's arguments and buffers."""
+
+    shape: Ints
+    strides: Ints
+    dtype: torch.dtype
+    fetch: Fetch
+    is_number: bool = False  # a Python number, in place of a 0-d tensor
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.strides, self.dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def through(self, view: Callable[[Any], Any]) -> Operand:
+        """This operand, with `view` applied to it on every run."""
+        fetch = self.fetch
+        return self._replace(fetch=lambda values: view(fetch(values)))
+
+    def rows(self, start: int, length: int) -> Operand:
+        """A part of the first axis."""
+        if length == self.shape[0]:
+            return self
+        part = self._replace(shape=with_item(self.shape, 0, length))
+        return part.through(lambda tensor: tensor.narrow(0, start, length))
+
+
+def _fetcher(argument: Any) -> Fetch:
+    """Builds the function that turns an operand, None, or nested sequences of them into a kernel's argument."""
+    if argument is None:
+        return lambda values: None
+    if isinstance(argument, Operand):
+        return argument.fetch
+    parts = [_fetcher(part) for part in argument]
+    return lambda values: tuple([fetch(values) for fetch in parts])
+
+
+class Launch:
+    """One launch, with all but its tensors fixed. After the first time it bypasses Triton's argument binding."""
+
+    def __init__(self, kernel: Any, grid: Ints, tensors: Sequence[Any], scalars: Sequence[Any], config: Config) -> None:
+        self.kernel, self.grid, self.scalars = kernel, (*grid, 1, 1)[:3], tuple(scalars)
+        # Unless told otherwise, Triton's floor and fmod flush subnormals to zero.
+        self.options = {"num_warps": config.num_warps, "num_stages": config.num_stages, "enable_reflect_ftz": False}
+        self.fetchers = [_fetcher(argument) for argument in tensors]
+        self.runner = self._interpret if INTERPRETING else self._compile_and_launch
+
+    def _interpret(self, *arguments: Any) -> None:
+        with interpreted_launch():
+            self.kernel[self.grid](*arguments)
+
+    def _compile_and_launch(self, *arguments: Any) -> None:
+        self.runner = self.kernel[self.grid](*arguments, **self.options)[self.grid]
+
+    def __call__(self, values: list[Any]) -> None:
+        self.runner(*[fetch(values) for fetch in self.fetchers], *self.scalars)
+
+    def compile(self, tensors: list[Any]) -> Any:
+        """The compiled kernel, without launching it."""
+        return self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **self.options)
+
+
+class Plan:
+    """The buffers and launches of one operation, for one signature."""
+
+    def __init__(self, signature: Signature, forced: Config | None = None) -> None:
+        self.device: torch.device = next(entry[3] for entry in signature if isinstance(entry, tuple))
+        self.operands = [_operand(entry, itemgetter(slot)) for slot, entry in enumerate(signature)]
+        self.buffers: list[Layout] = []
+        self.launches: list[Launch] = []
+        self.results: list[Fetch] = []
+        self.key = ""
+        self.candidates: Sequence[Config] = ()
+        self.config = forced
+        self.saved_us = math.inf  # device time saved over PyTorch, as far as it is known
+        self.refusal = ""
+        self._may_switch_gpu = self.device.type == "cuda" and torch.cuda.device_count() > 1
+
+    def choose(self, key: str, candidates: Sequence[Config], saved_us: float = math.inf) -> Config:
+        """The configuration stored under `key` if it is a candidate; otherwise the first, which is the rule's."""
+        self.key, self.candidates, self.saved_us = key, list(dict.fromkeys(candidates)), saved_us
+        if self.config is None:
+            self.config = candidates[0]
+            tuned = tuning.stored(self.device).get(key)
+            for candidate in candidates:
+                if tuned and _settings(candidate) == _settings(tuned.config):
+                    self.config, self.saved_us = candidate, tuned.torch_us - tuned.kernel_us
+        return self.config
+
+    def allocate(self, layout: Layout) -> Operand:
+        self.buffers.append(layout)
+        return Operand(*layout, itemgetter(len(self.operands) + len(self.buffers) - 1))
+
+    def index_type(self) -> tl.dtype:
+        """The integer type that holds every count and offset in the operands and in the buffers so far."""
+        for tensor in (*filter(None, self.operands), *self.buffers):
+            reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+            if max(reach, math.prod(tensor.shape)) > MAX_INT32_OFFSET:
+                return tl.int64
+        return tl.int32
+
+    def launch(self, kernel: Any, grid: Ints, tensors: Sequence[Any], scalars: Sequence[Any], config: Config) -> None:
+        if math.prod(grid):
+            self.launches.append(Launch(kernel, grid, tensors, scalars, config))
+
+    def with_buffers(self, operands: Sequence[Any]) -> list[Any]:
+        values = list(operands)
+        for shape, strides, dtype in self.buffers:
+            values.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
+        return values
+
+    def run(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        if self._may_switch_gpu and torch.cuda.current_device() != self.device.index:
+            with torch.cuda.device(self.device):
+                return self.run(operands)
+        values = self.with_buffers(operands)
+        for launch in self.launches:
+            launch(values)
+        return tuple([fetch(values) for fetch in self.results])
+
+
+def _settings(config: Config) -> tuple[Any, ...]:
+    return config.kwargs, config.num_warps, config.num_stages
+
+
+def _operand(entry: Any, fetch: Fetch) -> Operand | None:
+    if isinstance(entry, tuple):
+        return Operand(tuple(entry[0]), entry[1], entry[2], fetch)
+    return None if entry is type(None) else Operand((), (), torch.float64, fetch, is_number=True)
+
+
+def signature_of(operands: Sequence[Any]) -> Signature:
+    """All that a plan or a compiled kernel may assume of its operands. A cached runner checks nothing itself."""
+    return tuple(
+        [
+            (operand.shape, operand.stride(), operand.dtype, operand.device, operand.data_ptr() % 16 == 0)
+            if isinstance(operand, torch.Tensor)
+            else type(operand)
+            for operand in operands
+        ]
+    )
+
+
+def signature_for(layouts: Sequence[Layout | None], device: torch.device) -> Signature:
+    """The signature that aligned tensors with these layouts would have."""
+    return tuple(type(None) if layout is None else (*layout, device, True) for layout in layouts)
+
+
+class Planner:
+    """Decorates `fill(plan, attrs, needs, *operands) -> results`, and caches the plans that it makes."""
+
+    def __init__(self, fill: Callable[..., Sequence[Operand | None]]) -> None:
+        self.fill = fill
+        self.cached = functools.lru_cache(MAX_PLANS)(self.build)
+        on_clear(self.cached.cache_clear)
+
+    def build(self, attrs: Hashable, needs: Needs, signature: Signature, forced: Config | None = None) -> Plan:
+        plan = Plan(signature, forced)
+        try:
+            rank = max(len(operand.shape) for operand in plan.operands if operand)
+            if rank > MAX_RANK:
+                raise LimitError(f"a tensor has {rank} axes, and the kernels take at most {MAX_RANK}")
+            plan.results = [_fetcher(result) for result in self.fill(plan, attrs, needs, *plan.operands)]
+        except LimitError as error:
+            plan.refusal, plan.saved_us = str(error), 0
+        if not _is_supported(plan.device):
+            plan.saved_us = 0
+        return plan
+
+
+def _is_supported(device: torch.device) -> bool:
+    """Whether kernels may be picked unasked on a device: they are built for NVIDIA's Ampere and later."""
+    return device.type != "cuda" or (not INTERPRETING and torch.version.hip is None and capability(device) >= 80)

@@ -1,0 +1,102 @@
+"""Stored results of `tilegrad-bench tune`: one JSON table for each GPU, keyed by operation and size bucket."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import os
+import re
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from filelock import FileLock
+
+from tilegrad.triton_kernels.compat import Config
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).parent / "tables"
+
+
+class TableError(ValueError):
+    """A table that is damaged, or that a later release wrote."""
+
+
+class Tuned(NamedTuple):
+    """The best configuration found for a bucket, its device time, and PyTorch's."""
+
+    config: Config
+    kernel_us: float
+    torch_us: float
+
+
+def bucket(operation: str, dtype: torch.dtype, elements: int, *traits: object) -> str:
+    """A table key. Sizes share one from a power of two up to the next."""
+    size = f"2^{max(elements, 1).bit_length() - 1}"
+    return "/".join(map(str, (operation, *traits, str(dtype).removeprefix("torch."), size)))
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def user_table(gpu: str) -> Path:
+    folder = Path(os.environ.get("TILEGRAD_TUNING_DIR") or "~/.tilegrad").expanduser()
+    return folder / (re.sub(r"\W+", "-", gpu.lower()).strip("-") + ".json")
+
+
+def read_table(path: Path) -> dict[str, Tuned]:
+    """The entries of a table; none if there is no such file."""
+    try:
+        table = json.loads(path.read_bytes())
+        version = table["version"]
+        if version == FORMAT_VERSION:
+            return {key: _decode(entry) for key, entry in table["entries"].items()}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise TableError(f"the tuning table {path} is damaged ({type(error).__name__}: {error})") from error
+    raise TableError(f"the tuning table {path} has format {version!r}, and this release reads format {FORMAT_VERSION}")
+
+
+def _decode(entry: dict[str, Any]) -> Tuned:
+    times = float(entry["kernel_us"]), float(entry["torch_us"])
+    if not all(0 < time < math.inf for time in times):
+        raise ValueError(f"times must be positive and finite, got {times}")
+    return Tuned(Config(dict(entry["tile"]), entry["num_warps"], entry["num_stages"]), *times)
+
+
+def _encode(tuned: Tuned) -> dict[str, Any]:
+    config = tuned.config
+    settings = {"tile": config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    return settings | {"kernel_us": tuned.kernel_us, "torch_us": tuned.torch_us}
+
+
+def save(gpu: str, key: str, tuned: Tuned) -> None:
+    """Adds an entry to the user's table, atomically. A table that cannot be read is left as it is."""
+    path = user_table(gpu)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        entries = {name: _encode(entry) for name, entry in sorted((read_table(path) | {key: tuned}).items())}
+        draft = Path(folder, path.name)
+        with draft.open("w", encoding="utf-8") as file:
+            json.dump({"version": FORMAT_VERSION, "gpu": gpu, "entries": entries}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+@functools.cache
+def stored(device: torch.device) -> dict[str, Tuned]:
+    """The shipped entries for a device, overlaid with the user's."""
+    own = user_table(device_name(device))
+    entries: dict[str, Tuned] = {}
+    for path in (SHIPPED / own.name, own):
+        try:
+            entries |= read_table(path)
+        except TableError as error:
+            warnings.warn(f"tilegrad ignores a table and uses its defaults: {error}", stacklevel=1)
+    return entries
