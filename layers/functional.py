@@ -1,0 +1,26 @@
+"""The operators as functions: `from tilegrad.layers import functional as TF`."""
+
+from tilegrad.layers.convolution import conv2d, conv2d_grad_filter, conv2d_grad_filter_shape
+from tilegrad.layers.division import divide, divide_grad, divide_grad_grad
+from tilegrad.layers.routing import backend
+from tilegrad.layers.shuffle import cat_shuffle, channel_shuffle, channel_shuffle_grad, pixel_shuffle, pixel_unshuffle
+from tilegrad.layers.slicing import slice, slice_grad, slice_scatter, slices
+
+__all__ = [
+    "backend",
+    "cat_shuffle",
+    "channel_shuffle",
+    "channel_shuffle_grad",
+    "conv2d",
+    "conv2d_grad_filter",
+    "conv2d_grad_filter_shape",
+    "divide",
+    "divide_grad",
+    "divide_grad_grad",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "slice",
+    "slice_grad",
+    "slice_scatter",
+    "slices",
+]

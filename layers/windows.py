@@ -1,0 +1,169 @@
+"""Turns the two ways of naming a window, Paddle's lists and Python's indices, into checked `Window`s."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilegrad.layers.arguments import axis_in, integer, integers, remembered, sequence
+from tilegrad.triton_kernels.layout import Ints, Span, memory_order, with_item
+from tilegrad.triton_kernels.slicing import NEW_AXIS, Window, Windows
+
+Bounds = tuple[tuple[int, int | None, int | None, int], ...]  # axis, start, end and step
+Index = tuple[Any, ...]  # integers, None, Ellipsis, and (start, end, step) for slices, which have no hash
+
+_ENDLESS = 2**62  # Exporters write "to the end" as a huge bound. Taken as that, it needs no guard on a symbolic size.
+
+
+def _step(name: str, step: int) -> int:
+    if step == 0:
+        raise ValueError(f"{name} must not be 0")
+    return step
+
+
+def bounds_of(axes: Any, starts: Any, ends: Any, steps: Any) -> Bounds:
+    axes, starts, ends = integers("axes", axes), sequence("starts", starts), sequence("ends", ends)
+    steps = (1,) * len(axes) if steps is None else integers("steps", steps)
+    if not len(axes) == len(starts) == len(ends) == len(steps):
+        raise ValueError(f"axes, starts, ends and steps must have one length, got {axes}, {starts}, {ends} and {steps}")
+    return tuple(
+        [
+            (axis, _bound("each of starts", start), _bound("each of ends", end), _step("each of steps", step))
+            for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
+        ]
+    )
+
+
+def _bound(name: str, value: Any) -> int | None:
+    return value if value is None or type(value) is int else integer(name, value)
+
+
+def indices_of(indices: Any) -> tuple[Index, ...]:
+    def entry(item: Any) -> Any:
+        if isinstance(item, slice):
+            step = 1 if item.step is None else _step("a slice's step", integer("a slice's step", item.step))
+            return _bound("a slice's start", item.start), _bound("a slice's stop", item.stop), step
+        if item is None or item is Ellipsis:
+            return item
+        if getattr(item, "ndim", 0):
+            raise TypeError("indices may hold slices, integers, None and ..., got an array")
+        return integer("an entry of indices that is not a slice, None or ...", item)
+
+    return tuple(
+        [
+            tuple([entry(item) for item in (ix if isinstance(ix, tuple) else (ix,))])
+            for ix in sequence("indices", indices)
+        ]
+    )
+
+
+def _span(size: int, start: int | None, end: int | None, step: int) -> Span:
+    """`slice(start, end, step).indices(size)`, written out so that `size` may be symbolic."""
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        if bound < 0:
+            return lowest if bound <= -_ENDLESS or bound + size < lowest else bound + size
+        return highest if bound >= _ENDLESS or (bound != 0 and bound > highest) or highest < 0 else bound
+
+    first = clamped(start, lowest if step > 0 else highest)
+    distance = clamped(end, highest if step > 0 else lowest) - first
+    distance = distance if step > 0 else -distance
+    if distance <= 0:
+        return Span(0, 0)
+    return Span(first, 1) if abs(step) >= _ENDLESS else Span(first, (distance - 1) // abs(step) + 1, step)
+
+
+def _distinct_axes(name: str, axes: Sequence[int], rank: int) -> list[int]:
+    wrapped = [axis_in(name, axis, rank) for axis in axes]
+    if len(set(wrapped)) != len(wrapped):
+        raise ValueError(f"{name} must not name an axis twice, got {tuple(axes)} for {rank} axes")
+    return wrapped
+
+
+def _bounded_window(shape: Ints, bounds: Bounds, decrease_axes: Ints) -> Window:
+    spans = [Span(0, size) for size in shape]
+    for axis, (_, start, end, step) in zip(
+        _distinct_axes("axes", [b[0] for b in bounds], len(shape)), bounds, strict=True
+    ):
+        spans[axis] = _span(shape[axis], start, end, step)
+    decreased = _distinct_axes("decrease_axes", decrease_axes, len(shape))
+    for axis in decreased:
+        if spans[axis].length != 1:
+            raise ValueError(
+                f"decrease_axes has {axis}, which must have length 1 after slicing, got {spans[axis].length}"
+            )
+    return Window(tuple(spans), tuple([axis for axis in range(len(shape)) if axis not in decreased]))
+
+
+def _indexed_window(shape: Ints, index: Index) -> Window:
+    named = len([item for item in index if item is not None and item is not Ellipsis])
+    if named > len(shape) or len([item for item in index if item is Ellipsis]) > 1:
+        raise ValueError(f"each of indices may have one ... and name the {len(shape)} axes of x, got {index}")
+    spans, axes, axis = [Span(0, size) for size in shape], [], 0
+    for item in index:
+        if item is None:
+            axes.append(NEW_AXIS)
+            continue
+        if item is Ellipsis:
+            axes += list(range(axis, axis + len(shape) - named))
+            axis += len(shape) - named
+            continue
+        if isinstance(item, tuple):
+            spans[axis] = _span(shape[axis], *item)
+            axes.append(axis)
+        elif -shape[axis] <= item < shape[axis]:
+            spans[axis] = Span(item if item >= 0 else item + shape[axis], 1)
+        else:
+            raise ValueError(f"indices has {item}, which is out of range for axis {axis} of length {shape[axis]}")
+        axis += 1
+    return Window(tuple(spans), (*axes, *range(axis, len(shape))))
+
+
+def _check_view(steps: Sequence[int]) -> None:
+    for step in steps:
+        if step < 0:
+            raise ValueError(f"view=True needs positive steps, got {step}")
+
+
+@remembered
+def one_window(shape: Ints, strides: Ints, bounds: Bounds, decrease_axes: Ints, view: bool) -> Windows:
+    if view:
+        _check_view([bound[3] for bound in bounds])
+    window = _bounded_window(shape, bounds, decrease_axes)
+    return Windows(tuple(shape), memory_order(shape, strides), (window,), None, view)
+
+
+@remembered
+def window_of_gradient(shape: Ints, bounds: Bounds, grad_shape: Ints, grad_strides: Ints) -> Windows:
+    """The window that a gradient fills. The gradient may lack axes of length 1, and gives the result its order."""
+    spans, axes = _bounded_window(shape, bounds, ()).spans, list[int]()
+    for axis, span in enumerate(spans):
+        if len(axes) < len(grad_shape) and span.length == grad_shape[len(axes)]:
+            axes.append(axis)
+    if len(axes) != len(grad_shape) or any([span.length != 1 for axis, span in enumerate(spans) if axis not in axes]):  # noqa: C419
+        expected = tuple([span.length for span in spans])
+        raise ValueError(
+            f"grad must have the window's shape {expected}, less any axes of length 1, got {tuple(grad_shape)}"
+        )
+    moved = iter([axes[axis] for axis in memory_order(grad_shape, grad_strides)])
+    order = tuple([next(moved) if axis in axes else axis for axis in range(len(shape))])
+    return Windows(shape, order, (Window(spans, tuple(axes)),))
+
+
+@remembered
+def many_windows(shape: Ints, strides: Ints, indices: tuple[Index, ...], cat_dim: int | None, view: bool) -> Windows:
+    if view:
+        if cat_dim is not None:
+            raise ValueError(f"view=True cannot be joined with cat_dim, got cat_dim={cat_dim}")
+        _check_view([item[2] for index in indices for item in index if isinstance(item, tuple)])
+    windows = tuple([_indexed_window(shape, index) for index in indices])
+    if cat_dim is not None:
+        if not windows:
+            raise ValueError("indices must hold at least one index when cat_dim is given, got none")
+        first = windows[0].shape()
+        cat_dim = axis_in("cat_dim", cat_dim, len(first))
+        for window in windows:
+            if len(window.axes) != len(first) or with_item(window.shape(), cat_dim, 0) != with_item(first, cat_dim, 0):
+                raise ValueError(f"windows may differ only along cat_dim={cat_dim}, got {first} and {window.shape()}")
+    return Windows(tuple(shape), memory_order(shape, strides), windows, cat_dim, view)
