@@ -1,0 +1,26 @@
+"""The reference check: runs kernels, tilegrad's or your own, on generated inputs against NumPy."""
+
+from tilegrad.harness.cases import Array, Case
+from tilegrad.harness.catalogue import CATALOGUE
+from tilegrad.harness.comparison import Mismatch, check_case
+from tilegrad.harness.entry import Entry, Scope
+from tilegrad.harness.runner import check
+from tilegrad.harness.strategies import arrays, elementwise, shapes
+from tilegrad.harness.tolerances import Exact, SumOfMagnitudes, Ulps
+
+__all__ = [
+    "CATALOGUE",
+    "Array",
+    "Case",
+    "Entry",
+    "Exact",
+    "Mismatch",
+    "Scope",
+    "SumOfMagnitudes",
+    "Ulps",
+    "arrays",
+    "check",
+    "check_case",
+    "elementwise",
+    "shapes",
+]

@@ -1,0 +1,103 @@
+"""`tilegrad-check`: proves the kernels against the NumPy references on this machine."""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+
+from tilegrad.harness.catalogue import CATALOGUE
+from tilegrad.harness.commands import count, dtype_named, environment, in_parallel, worker_count, writable
+from tilegrad.harness.comparison import default_device
+from tilegrad.harness.runner import Report, describe_failure, run_property
+from tilegrad.triton_kernels.compat import HAS_TRITON, INTERPRETING
+
+DEFAULT_EXAMPLES = 3
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tilegrad-check", description="Checks tilegrad's kernels against NumPy.")
+    parser.add_argument("operators", nargs="*", metavar="OPERATOR", help=f"any of {', '.join(CATALOGUE)}; default: all")
+    parser.add_argument("--examples", type=count, default=DEFAULT_EXAMPLES, metavar="N", help="cases in each row")
+    parser.add_argument("--seed", type=int, default=0, metavar="S")
+    parser.add_argument(
+        "--dtype", type=dtype_named, nargs="+", action="extend", help="such as bf16 or float32; default: all"
+    )
+    parser.add_argument(
+        "--device", help="cuda, cuda:1 or cpu, which is Triton's interpreter; default: a GPU if there is one"
+    )
+    parser.add_argument("--json", type=writable, metavar="FILE", help="also write the results to FILE")
+    parser.add_argument("--jobs", type=count, metavar="N", help="processes; default: one for each core, up to 8")
+    return parser
+
+
+def _device(parser: argparse.ArgumentParser, name: str) -> str:
+    allowed = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+    allowed += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name.lower() not in allowed:
+        parser.error(f"--device must be one of this machine's: {', '.join(allowed)}; got {name!r}")
+    return name.lower()
+
+
+def _check_row(row: tuple[str, int, str, int, int, str]) -> Report:
+    return run_property(CATALOGUE[row[0]], *row[1:])
+
+
+def _table(reports: Sequence[Report]) -> str:
+    rows = [
+        (r.operator, r.order, r.dtype, r.cases, sum(r.launches.values()), "FAILED" if r.failure else f"{r.worst:.3f}")
+        for r in reports
+    ]
+    return tabulate(
+        rows, ["operator", "order", "dtype", "cases", "launches", "worst error / bound"], disable_numparse=True
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _parser()
+    options = parser.parse_args(argv)
+    names = list(dict.fromkeys(name.lower() for name in options.operators)) or list(CATALOGUE)
+    if unknown := [name for name in names if name not in CATALOGUE]:
+        parser.error(f"no operator is named {', '.join(unknown)}; there are {', '.join(CATALOGUE)}")
+    device = _device(parser, options.device or default_device())
+    rows = [
+        (name, order, dtype, options.examples, options.seed, device)
+        for name in names
+        for dtype in CATALOGUE[name].dtypes
+        if dtype in (options.dtype or [dtype])
+        for order in CATALOGUE[name].orders(dtype)
+    ]
+    if not rows:
+        parser.error(f"none of {', '.join(names)} is checked in {', '.join(options.dtype)}")
+    if not HAS_TRITON:
+        parser.error("Triton is not installed, so there are no kernels to check")
+    if device == "cpu" and not INTERPRETING:  # Triton reads this as it is imported, so the process starts again.
+        command = [sys.executable, "-P", "-m", "tilegrad.harness.cli", *argv]
+        os.execve(sys.executable, command, os.environ | {"TRITON_INTERPRET": "1"})
+    if INTERPRETING:
+        print(
+            "No GPU is in use: the kernels run in Triton's interpreter. That checks their logic, not compiled code.\n"
+        )
+
+    reports = in_parallel(_check_row, rows, options.jobs or worker_count(8), "checking")
+    failures = [report for report in reports if report.failure]
+    machine = environment(device)
+    print(_table(reports), "", ", ".join(f"{name} {value}" for name, value in machine.items()), sep="\n")
+    for report in failures:
+        print("\nFAILED", describe_failure(report))
+    print(f"\n{len(reports) - len(failures)} of {len(reports)} rows passed, with seed {options.seed}.")
+    if options.json:
+        results = [dataclasses.asdict(report) for report in reports]
+        summary = {"passed": not failures, "seed": options.seed, "environment": machine, "results": results}
+        Path(options.json).write_text(json.dumps(summary, indent=1), encoding="utf-8")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

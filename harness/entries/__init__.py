@@ -1,0 +1,1 @@
+"""The catalogue's entries, in a file for each family of operators."""

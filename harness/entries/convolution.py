@@ -1,0 +1,140 @@
+"""Entries for convolution and its filter gradient."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+
+from tilegrad import reference
+from tilegrad.harness.cases import Case
+from tilegrad.harness.entry import Entry, Scope
+from tilegrad.harness.strategies import arrays, cases_of, rarely, sizes
+from tilegrad.harness.tolerances import SumOfMagnitudes, Tolerance
+from tilegrad.layers import functional as TF
+from tilegrad.triton_kernels.layout import Ints, permuted
+
+SMALL_FILTERS = ((3, 3), (2, 3), (1, 1), (5, 5), (7, 7), (4, 1), (1, 11))
+LARGE_FILTERS = ((9, 9), (5, 13), (17, 4))
+PRODUCT_ROUNDINGS = 16  # Three TF32 products lose about as much as 8 float32 roundings, and tensor cores truncate.
+
+
+class Layer(NamedTuple):
+    x_shape: Ints
+    filter_shape: Ints
+    out_shape: Ints
+    geometry: dict[str, Any]
+
+
+@st.composite
+def layers(draw: st.DrawFn, scope: Scope, depthwise: bool) -> Layer:
+    """The interpreter pays for each program, row and tap, so there one size is large and the others small."""
+    is_large_filter = depthwise and draw(rarely(3))
+    filter_size = draw(st.sampled_from(LARGE_FILTERS if is_large_filter else SMALL_FILTERS[: None if depthwise else 4]))
+    if scope.large and is_large_filter and draw(rarely(4)):
+        filter_size = 31, 31
+    pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
+    stride = draw(st.just((2, 2)) | pairs) if draw(rarely(6 if is_large_filter else 2)) else (1, 1)
+    dilation = draw(pairs) if draw(rarely(5)) else (1, 1)
+    wide = draw(st.sampled_from(["columns", "groups", "rows", "images"]))
+    limits = {"images": 3, "groups": 3, "rows": 8, "columns": 12}
+    limits |= {"images": 17, "groups": 33, "rows": 33, "columns": 65} if scope.large else {}
+    limits[wide] = {"images": 33, "groups": 33, "rows": 65, "columns": 129}[wide] * (2 if scope.large else 1)
+    images, groups, rows, columns = (draw(sizes(scope, most)) for most in limits.values())
+    if depthwise:
+        group_channels, group_filters = 1, draw(st.sampled_from([1, 1, 1, 2, 3]))
+    else:
+        group_channels, group_filters = (draw(sizes(scope, max(2, 130 // groups))) for _ in range(2))
+
+    extents = [spacing * (size - 1) + 1 for spacing, size in zip(dilation, filter_size, strict=True)]
+    padding: Any = draw(st.sampled_from(["same", "valid", "pair", "sides"]))
+    if padding in ("pair", "sides"):
+        padding = tuple(draw(st.integers(0, e)) for e in extents for _ in range(2 if padding == "sides" else 1))
+    if padding != "same":
+        top, bottom, left, right = np.repeat(
+            0 if padding == "valid" else padding, 4 if padding == "valid" else 4 // len(padding)
+        )
+        rows, columns = max(rows, int(extents[0] - top - bottom)), max(columns, int(extents[1] - left - right))
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation}
+    out_size = reference.conv2d(np.zeros((0, 1, rows, columns)), np.zeros((1, 1, *filter_size)), **geometry).shape[2:]
+    images = 0 if draw(rarely(16)) else images
+    return Layer(
+        (images, groups * group_channels, rows, columns),
+        (groups * group_filters, group_channels, *filter_size),
+        (images, groups * group_filters, *out_size),
+        geometry | {"groups": groups},
+    )
+
+
+def _x_values(scope: Scope) -> tuple[str, ...]:
+    """An infinite filter or gradient times padding is unspecified, so only x has special values."""
+    return ("normal", "special") if scope.order < 2 else ("normal",)
+
+
+@st.composite
+def conv2d_cases(draw: st.DrawFn, scope: Scope) -> Case:
+    """Depthwise only: for other filters, the forward pass and the input gradient are PyTorch's."""
+    layer = draw(layers(scope, depthwise=True))
+    bias = st.none() if draw(st.booleans()) else arrays(layer.filter_shape[:1], scope.dtype)
+    operands = [arrays(layer.x_shape, scope.dtype, _x_values(scope)), arrays(layer.filter_shape, scope.dtype), bias]
+    return draw(cases_of(operands, **layer.geometry))
+
+
+@st.composite
+def filter_cases(draw: st.DrawFn, scope: Scope) -> Case:
+    layer = draw(layers(scope, depthwise=scope.order > 0 or draw(rarely(3))))
+    data_format, filter_format = draw(st.sampled_from(["NCHW", "NHWC"])), draw(st.sampled_from(["KCHW", "KHWC"]))
+    x_shape, out_shape = (_in_format(shape, data_format) for shape in (layer.x_shape, layer.out_shape))
+    operands = [arrays(x_shape, scope.dtype, _x_values(scope)), arrays(out_shape, scope.dtype)]
+    options = {"data_format": data_format, "filter_format": filter_format, **layer.geometry}
+    return draw(cases_of(operands, filter_shape=_in_format(layer.filter_shape, filter_format), **options))
+
+
+def _in_format(shape: Ints, name: str) -> Ints:
+    return permuted(shape, (0, 2, 3, 1)) if name.endswith("C") else shape
+
+
+def _tolerance(case: Case, order: int) -> Tolerance:
+    """A second gradient is the sum of two results, each of which has been rounded."""
+    return SumOfMagnitudes(PRODUCT_ROUNDINGS, partial_results=2 if order == 2 else 0)
+
+
+def _grad_filter(x: np.ndarray, grad: np.ndarray, **options: Any) -> np.ndarray:
+    return reference.conv2d_grad_filter(x, grad=grad, **options)
+
+
+def _filter_gradient(
+    inputs: Any, grads: Any, filter_shape: Ints, data_format: str, filter_format: str, **geometry: Any
+) -> list[np.ndarray]:
+    x, grad = (np.moveaxis(array, 3, 1) if data_format == "NHWC" else array for array in inputs)
+    ddw = np.moveaxis(grads[0], 3, 1) if filter_format == "KHWC" else grads[0]
+    results = reference.conv2d_grad_input(grad, ddw, x.shape, **geometry), reference.conv2d(x, ddw, **geometry)
+    return [np.moveaxis(array, 1, 3) if data_format == "NHWC" else array for array in results]
+
+
+def _filter_second_gradient(inputs: Any, grads: Any, cotangents: Any, **options: Any) -> list[np.ndarray]:
+    for_ddw = _grad_filter(cotangents[0], inputs[1], **options) + _grad_filter(inputs[0], cotangents[1], **options)
+    return [*_filter_gradient(cotangents, grads, **options), for_ddw]
+
+
+ENTRIES = [
+    Entry(
+        "conv2d",
+        TF.conv2d,
+        reference.conv2d,
+        conv2d_cases,
+        _tolerance,
+        lambda inputs, grads, **geometry: reference.conv2d_backward(*inputs[:2], *grads, **geometry),
+        lambda inputs, grads, cotangents, **geometry: reference.conv2d_double_backward(
+            *inputs[:2], *grads, *cotangents, **geometry
+        ),
+    ),
+    Entry(
+        "conv2d_grad_filter",
+        lambda x, grad, **options: TF.conv2d_grad_filter(x, grad=grad, **options),
+        _grad_filter,
+        filter_cases,
+        _tolerance,
+        _filter_gradient,
+        _filter_second_gradient,
+    ),
+]

@@ -1,0 +1,48 @@
+"""What the harness needs to know of an operator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hypothesis.strategies import SearchStrategy
+
+from tilegrad.harness.cases import Case
+from tilegrad.harness.tolerances import Tolerance
+
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+class Scope(NamedTuple):
+    """What a strategy is to draw cases for."""
+
+    dtype: str
+    order: int  # of the derivative; 0 is the value
+    large: bool  # whether the device can afford sizes of many tiles
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`function` takes a case's inputs as tensors; `reference` takes them as arrays, with floats in float64.
+
+    `gradient(inputs, grads, **options)` gives an array for each input. `second_gradient(inputs, grads, cotangents,
+    **options)` gives the gradients of sum(first gradients * cotangents): one for each input, then one for each of
+    `grads`. Orders without a reference are not checked. `tolerance` may be a function of the case and the order.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    reference: Callable[..., Any]
+    cases: Callable[[Scope], SearchStrategy[Case]]
+    tolerance: Tolerance | Callable[[Case, int], Tolerance]
+    gradient: Callable[..., Sequence[Any]] | None = None
+    second_gradient: Callable[..., Sequence[Any]] | None = None
+    dtypes: Sequence[str] = FLOAT_DTYPES
+
+    def orders(self, dtype: str) -> range:
+        if dtype not in FLOAT_DTYPES or self.gradient is None:
+            return range(1)
+        return range(3 if self.second_gradient else 2)
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, (tuple, list)) else (results,)

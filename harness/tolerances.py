@@ -1,0 +1,75 @@
+"""How far a result may lie from the float64 reference. Every bound follows from the roundings that produce it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from tilegrad.triton_kernels.primitives import accumulator
+
+# Evaluates the same result of the reference again, with a function applied to each of its arguments. That function
+# also learns whether the argument is the last.
+Reevaluate = Callable[[Callable[[Any, bool], Any]], np.ndarray]
+
+
+class Tolerance(Protocol):
+    def bound(self, want: np.ndarray, dtype: torch.dtype, reevaluate: Reevaluate) -> Any:
+        """The largest error allowed in each element."""
+
+
+def ulp(values: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    """The spacing of `dtype` at each value."""
+    info = torch.finfo(dtype)
+    return info.eps * 2.0 ** (np.frexp(np.clip(np.nan_to_num(np.abs(values)), info.tiny, info.max))[1] - 1)
+
+
+def _roundoff(dtype: torch.dtype) -> float:
+    """The relative error of one operation in the dtype that is computed in, and of one in the reference."""
+    return (torch.finfo(accumulator(dtype)).eps + torch.finfo(torch.float64).eps) / 2
+
+
+@dataclass(frozen=True)
+class Exact:
+    """For data movement and integers."""
+
+    def bound(self, want: np.ndarray, dtype: torch.dtype, reevaluate: Reevaluate) -> Any:
+        return 0.0
+
+
+@dataclass(frozen=True)
+class Ulps:
+    """For elementwise results: half an ulp for the last rounding, plus `roundings` earlier ones in float32 or float64."""
+
+    roundings: int = 0
+
+    def bound(self, want: np.ndarray, dtype: torch.dtype, reevaluate: Reevaluate) -> Any:
+        earlier = self.roundings * (_roundoff(dtype) * np.abs(want) + ulp(np.zeros(()), accumulator(dtype)))
+        return ulp(np.abs(want) + earlier, dtype) / 2 + earlier
+
+
+@dataclass(frozen=True)
+class SumOfMagnitudes:
+    """For sums of n terms that each carry `roundings` errors: (roundings + 2 sqrt(n)) * roundoff * sum(|term|).
+
+    That is the probabilistic bound on a floating-point sum in any order. The worst-case one, with n for 2 sqrt(n),
+    would let a half-precision accumulator pass. `partial_results` counts roundings to the result's dtype on the way.
+
+    The magnitudes come from the reference on absolute values, with the last argument taken with either sign, so that
+    a difference of two kinds of term counts as their sum. n comes from the reference on ones.
+    """
+
+    roundings: int = 1
+    partial_results: int = 0
+
+    def bound(self, want: np.ndarray, dtype: torch.dtype, reevaluate: Reevaluate) -> Any:
+        def largest(change: Callable[[Any], Any]) -> np.ndarray:
+            plain = reevaluate(lambda value, _: change(value))
+            opposed = reevaluate(lambda value, is_last: -change(value) if is_last else change(value))
+            return np.fmax(np.abs(plain), np.abs(opposed))
+
+        magnitude, terms = largest(np.abs), largest(np.ones_like)
+        earlier = (self.roundings + 2 * np.sqrt(terms)) * _roundoff(dtype) * magnitude
+        earlier = earlier + self.partial_results * ulp(magnitude, dtype) / 2
+        return ulp(np.abs(want) + earlier, dtype) / 2 + earlier
