@@ -1,0 +1,1 @@
+"""Timing, autotuning and plots: `tilegrad-bench`."""

@@ -1,0 +1,195 @@
+"""`tilegrad-bench`: run, tune, plot and compare."""
+
+import argparse
+import inspect
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+from tilegrad.bench import measure, report, results, static, suite, tune
+from tilegrad.bench.operators import OPERATIONS
+from tilegrad.bench.subjects import subject_of
+from tilegrad.bench.suite import LAYOUTS, MODEL, Case, Workload
+from tilegrad.bench.timing import GpuClock
+from tilegrad.harness.commands import count, dtype_named, environment, in_parallel, worker_count, writable
+from tilegrad.triton_kernels import tuning
+from tilegrad.triton_kernels.compat import HAS_TRITON, INTERPRETING
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", text.lower()):
+        raise argparse.ArgumentTypeError(f"must be positive sizes such as 128x96x56x56, got {text!r}")
+    return tuple(map(int, re.split("[x,]", text.lower())))
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    if not value:
+        raise argparse.ArgumentTypeError(f"must be NAME=VALUE, got {text!r}")
+    if value.isdecimal() and name != "divisor":
+        return name, int(value)
+    return name, _shape(value) if value[0].isdigit() else value
+
+
+def _parser() -> argparse.ArgumentParser:
+    choice = argparse.ArgumentParser(add_help=False)
+    what = choice.add_mutually_exclusive_group()
+    what.add_argument("--suite", choices=("quick", "full"), help="default: quick")
+    what.add_argument("--op", choices=OPERATIONS, help="one operator, on --shape")
+    what.add_argument("--model", help="a torchvision name, timm/NAME, or MODULE:FUNCTION that returns your model")
+    choice.add_argument("--shape", type=_shape, help="of the input, such as 128x96x56x56")
+    choice.add_argument(
+        "--set",
+        type=_setting,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=VALUE",
+        help="settings of --op, such as filter=7 stride=2",
+    )
+    choice.add_argument("--dtype", type=dtype_named, choices=suite.DTYPES, nargs="+", action="extend")
+    choice.add_argument("--layout", choices=LAYOUTS, nargs="+", action="extend")
+    choice.add_argument("--match", default="", metavar="REGEX", help="keeps the cases whose label it matches")
+    choice.add_argument("--jobs", type=count, metavar="N", help="processes that compile; default: one for each core")
+
+    parser = argparse.ArgumentParser(prog="tilegrad-bench", description="Times and tunes tilegrad's kernels.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", parents=[choice], help="time tilegrad against PyTorch")
+    run.add_argument("--csv", type=writable, metavar="FILE", help="default: a new results*.csv in this folder")
+    run.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    commands.add_parser("tune", parents=[choice], help="find and store the best configurations for this GPU")
+    plot = commands.add_parser("plot", help="draw a result file")
+    plot.add_argument("file", type=Path)
+    plot.add_argument("--out", type=Path, default=Path(), metavar="FOLDER")
+    compare = commands.add_parser("compare", help="show two result files side by side")
+    compare.add_argument("before", type=Path)
+    compare.add_argument("after", type=Path)
+    return parser
+
+
+def _own_cases(options: argparse.Namespace, layouts: Sequence[str]) -> list[Case]:
+    if options.shape is None:
+        raise ValueError("--op and --model need --shape")
+    settings = dict(options.set)
+    allowed = list(inspect.signature(OPERATIONS[options.op]).parameters)[1:] if options.op else []
+    if unknown := settings.keys() - allowed:
+        raise ValueError(f"--set takes {', '.join(allowed) or 'nothing'} here, got {', '.join(sorted(unknown))}")
+    workload = (
+        Workload(options.op, options.shape, settings)
+        if options.op
+        else Workload(MODEL, options.shape, {"name": options.model})
+    )
+    try:  # A dry run, so that a bad shape is an error now and not in a worker.
+        cases = list(suite.cases_of([workload], options.dtype or suite.DTYPES[:1], layouts))
+        for case in cases[:1]:
+            if options.op:
+                subject = subject_of(case, "meta")
+                subject.call("auto", subject.new_data())()
+            else:
+                subject_of(case, "cpu")
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{workload.family} cannot run on {workload.label()}: {error}") from error
+    return cases
+
+
+def _cases(options: argparse.Namespace) -> list[Case]:
+    layouts = options.layout or LAYOUTS
+    if options.op or options.model:
+        cases = _own_cases(options, layouts)
+    elif options.shape or options.set:
+        raise ValueError("--shape and --set need --op or --model")
+    else:
+        cases = (suite.full if options.suite == "full" else suite.quick)(options.dtype, layouts)
+    cases = [case for case in cases if re.search(options.match, case.label())]
+    if not cases:
+        raise ValueError("no case is left by --match, --dtype and --layout")
+    return cases
+
+
+def _new_file() -> Path:
+    paths = (Path(f"results{f'-{number}' if number > 1 else ''}.csv") for number in range(1, sys.maxsize))
+    return next(path for path in paths if not path.exists())
+
+
+def _run(options: argparse.Namespace, clock: GpuClock | None) -> int:
+    cases, path, workers = _cases(options), options.csv or _new_file(), options.jobs or worker_count(16)
+    if clock is None:
+        print(
+            f"There is no GPU, so there are no timings. These figures come from compiling for sm_{static.CAPABILITY}.\n"
+        )
+        rows = [row | environment("cpu") for row in in_parallel(static.inspect, cases, workers, "compiling")]
+        print(report.static_table(results.write(path, list(rows[0]), rows)), f"\nWrote {path}.", sep="\n")
+        return 0
+    rows = results.write(
+        path, results.TIMED_COLUMNS, measure.measure_all(cases, clock, workers, not options.no_compile)
+    )
+    timed, failed = [row for row in rows if "error" not in row], [row for row in rows if "error" in row]
+    if timed:
+        print(report.table(timed), report.summary(timed), sep="\n\n")
+    for row in failed:
+        print(f"NOT TIMED {results.label(row)}: {row['error']}")
+    print(f"\nWrote {path}.")
+    return 1 if failed else 0
+
+
+def _tune(options: argparse.Namespace, clock: GpuClock | None) -> int:
+    cases = [case for case in _cases(options) if not case.workload.held_out]
+    if clock is None:
+        raise ValueError("tuning times kernels, which needs a GPU, and there is none")
+    searches = tune.tune(cases, clock, options.jobs or worker_count(16))
+    lines = [
+        (
+            key,
+            default_us,
+            best.kernel_us,
+            best.torch_us,
+            "kernel" if best.kernel_us < best.torch_us else "PyTorch",
+            tune.describe(best.config),
+        )
+        for key, default_us, best, _ in searches
+        if best
+    ]
+    print(
+        tabulate(
+            lines,
+            ["bucket", "default us", "tuned us", "PyTorch us", "auto", "configuration"],
+            floatfmt=".1f",
+            missingval="-",
+        )
+    )
+    for search in searches:
+        for config, reason in search.discarded.items():
+            print(f"Discarded {config} for {search.key}: {reason}")
+    print(f"\nStored {len(lines)} entries in {tuning.user_table(tuning.device_name(torch.device(clock.device)))}.")
+    return 0 if len(lines) == len(searches) else 1
+
+
+def main(argv: Sequence[str] | None = None, clock: GpuClock | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    try:
+        if options.command == "compare":
+            print(report.comparison(results.read(options.before), results.read(options.after)))
+            return 0
+        if options.command == "plot":
+            from tilegrad.bench.plots import plot  # matplotlib is optional.
+
+            print("Wrote", " and ".join(map(str, plot(results.read(options.file), options.out))))
+            return 0
+        if clock is None and (INTERPRETING or not HAS_TRITON):
+            raise ValueError("benchmarks need Triton's compiler: install Triton, and do not set TRITON_INTERPRET")
+        clock = clock or (GpuClock() if torch.cuda.is_available() else None)
+        return _run(options, clock) if options.command == "run" else _tune(options, clock)
+    except ModuleNotFoundError as error:
+        parser.error(f"{error}. Plots and stock models need the `bench` extra: pip install '.[bench]'")
+    except (OSError, ValueError, re.error) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

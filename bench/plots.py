@@ -1,0 +1,82 @@
+"""Charts of a result file."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from tilegrad.bench.report import speed_up
+from tilegrad.bench.results import Row
+
+SERIES = {
+    "auto": ("tilegrad", "#0072B2", "o"),
+    "compile": ("torch.compile", "#E69F00", "s"),
+    "eager": ("eager", "#777777", "^"),
+}
+
+
+def _speed_ups(rows: Sequence[Row]) -> Figure:
+    groups: dict[str, list[float]] = {}
+    for row in rows:
+        groups.setdefault(f"{row['family']}: {row['phase']}", []).append(speed_up(row))
+    figure = Figure((8, 1.6 + 0.28 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    places = [place for place, values in enumerate(groups.values()) for _ in values]
+    axes.scatter(
+        [value for values in groups.values() for value in values], places, 14, "#0072B2", alpha=0.4, label="one case"
+    )
+    means = [statistics.geometric_mean(values) for values in groups.values()]
+    axes.scatter(means, range(len(groups)), 160, "black", marker="|", label="geometric mean")
+    axes.axvline(1, color="#D55E00", linewidth=1)
+    axes.set_yticks(range(len(groups)), list(groups), parse_math=False)
+    axes.set(
+        xscale="log", ylim=(len(groups) - 0.5, -0.5), xlabel="speed-up over the better PyTorch peer, in device time"
+    )
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.grid(axis="x", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _bandwidths(rows: Sequence[Row]) -> Figure:
+    families = list(dict.fromkeys(row["family"] for row in rows))
+    columns = min(3, len(families))
+    lines = -(-len(families) // columns)
+    figure = Figure((max(6, 3.6 * columns), 1 + 2.6 * lines), layout="constrained")
+    panels = figure.subplots(lines, columns, sharey=True, squeeze=False).flatten()
+    for axes, family in zip(panels, families, strict=False):
+        mine = sorted((row for row in rows if row["family"] == family), key=lambda row: row["bytes"])
+        for variant, (name, color, marker) in {"copy": ("plain copy", "black", ""), **SERIES}.items():
+            timed = [row for row in mine if row.get(f"{variant}_device_us")]
+            points = (
+                [row["bytes"] / 1e6 for row in timed],
+                [row["bytes"] / row[f"{variant}_device_us"] / 1e3 for row in timed],
+            )
+            axes.plot(*points, marker or "--", color=color, label=name, markersize=4, linewidth=1, alpha=0.7)
+        axes.set_title(family, parse_math=False)
+        axes.set_xscale("log")
+        axes.set_xlabel("MB that must be moved")
+        axes.grid(alpha=0.3)
+    for axes in panels[len(families) :]:
+        axes.set_visible(False)
+    panels[0].set_ylim(bottom=0)
+    figure.supylabel("GB/s")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def plot(rows: Sequence[Row], folder: Path) -> list[Path]:
+    figures = {"speed-up.png": _speed_ups(rows)}
+    if sized := [row for row in rows if row.get("bytes")]:
+        figures["bandwidth.png"] = _bandwidths(sized)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, figure in figures.items():
+        figure.suptitle(
+            f"{rows[0].get('gpu', 'unknown GPU')}, torch {rows[0].get('torch', 'unknown')}", parse_math=False
+        )
+        figure.savefig(folder / name, dpi=120)
+    return [folder / name for name in figures]

@@ -1,0 +1,174 @@
+"""The cases of the benchmark."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tilegrad.bench.model_layers import CONVOLUTIONS
+from tilegrad.bench.operators import OPERATIONS, Operation
+from tilegrad.triton_kernels.layout import Ints
+
+DTYPES = ("bfloat16", "float16", "float32")
+LAYOUTS = ("nchw", "channels_last")
+MODEL = "model"
+
+
+class Workload(NamedTuple):
+    family: str  # an operator, or MODEL
+    shape: Ints
+    settings: dict[str, Any]
+    held_out: bool = False  # from tuning, to show how the tables do on shapes that they were not made on
+
+    def operation(self) -> Operation:
+        return OPERATIONS[self.family](self.shape, **self.settings)
+
+    def label(self) -> str:
+        def text(value: Any) -> str:
+            return "x".join(map(str, value)) or "scalar" if isinstance(value, tuple) else str(value)
+
+        return " ".join([text(self.shape), *(f"{name}={text(value)}" for name, value in self.settings.items())])
+
+
+class Case(NamedTuple):
+    workload: Workload
+    dtype: str
+    layout: str
+    phase: str  # forward, backward, input_grad, filter_grad, step (forward and backward), second, or penalty
+    interface: str  # function or module
+
+    def label(self) -> str:
+        return " ".join([self.workload.family, self.workload.label(), *self[1:]])
+
+
+def _of(family: str, name: str, *rows: tuple[Ints, Any]) -> list[Workload]:
+    return [Workload(family, shape, {} if value is None else {name: value}) for shape, value in rows]
+
+
+def _convolution(
+    channels: int, side: int, height: int, width: int, stride: int, group: int, bias: int, batch: int = 128
+) -> Workload:
+    settings = {"filter": (height, width), "stride": stride, "group_channels": group, "bias": bias}
+    return Workload("conv2d", (batch, channels, side, side), settings)
+
+
+def _model(name: str, batch: int) -> Workload:
+    return Workload(MODEL, (batch, 3, 224, 224), {"name": name})
+
+
+# The first workload of each family is in the quick suite.
+_SHUFFLED = (256, 116, 28, 28), (256, 232, 14, 14), (128, 464, 7, 7), (2, 116, 4, 4)
+_DIVISIONS = (
+    ((128, 256, 28, 28), (256, 1, 1)),
+    ((4096, 4096), None),
+    ((16384, 2048), (16384, 1)),
+    ((524288, 64), (524288, 1)),
+    ((16384, 2048), (2048,)),
+    ((128, 256, 28, 28), (28, 28)),
+    ((128, 16, 196, 16), (128, 16, 196, 1)),
+    ((128, 32, 49, 16), (128, 32, 49, 1)),
+    *(((128, 1, 1, width), (128, 1, 1, 1)) for width in (384, 768, 1536, 3072)),
+    ((1024,), None),
+)
+_FAMILIES = [
+    _of(
+        "channel_shuffle",
+        "groups",
+        *((shape, 2) for shape in _SHUFFLED),
+        ((256, 240, 28, 28), 3),
+        ((64, 512, 56, 56), 8),
+    ),
+    _of("cat_shuffle", "chunks", *(((n, c // 2, h, w), chunks) for chunks in (2, 1) for n, c, h, w in _SHUFFLED)),
+    _of(
+        "pixel_shuffle",
+        "factor",
+        ((32, 256, 64, 64), 2),
+        ((16, 48, 256, 256), 4),
+        ((32, 27, 180, 180), 3),
+        ((1, 16, 8, 8), 2),
+    ),
+    _of("pixel_unshuffle", "factor", ((32, 64, 128, 128), 2), ((32, 3, 512, 512), 8), ((1, 4, 16, 16), 2)),
+    _of(
+        "slice",
+        "pattern",
+        ((512, 116, 28, 28), "half_channels"),
+        ((32, 1024, 2048), "drop_last_token"),
+        ((32, 64, 136, 136), "crop"),
+        ((32, 64, 130, 130), "crop_odd"),
+        ((64, 128, 56, 56), "stride2"),
+        ((128, 16, 196, 17), "drop_last_column"),
+        ((2, 8, 8, 8), "crop_odd"),
+    ),
+    _of(
+        "slices",
+        "pattern",
+        ((32, 3, 640, 640), "focus"),
+        ((16384, 3072), "qkv"),
+        ((64, 512, 512), "stencil"),
+        ((128, 16, 196, 48), "qkv"),
+        ((8, 96), "qkv"),
+    ),
+    _of(
+        "slice_scatter",
+        "pattern",
+        ((32, 64, 136, 136), "crop"),
+        ((256, 116, 28, 28), "half_channels"),
+        ((2, 8, 8, 8), "crop_odd"),
+    ),
+    _of("divide", "divisor", *_DIVISIONS),
+    _of("divide_grad", "divisor", *_DIVISIONS[:3]),
+    _of("divide_grad_grad", "divisor", *_DIVISIONS[:3]),
+    [
+        _convolution(144, 56, 3, 3, 1, 1, 0),
+        _convolution(128, 56, 31, 31, 1, 1, 0, batch=32),
+        _convolution(256, 28, 29, 29, 1, 1, 0, batch=32),
+        _convolution(512, 14, 27, 27, 1, 1, 0, batch=32),
+        _convolution(1024, 7, 13, 13, 1, 1, 0, batch=32),
+        _convolution(1024, 16, 9, 9, 1, 1, 1, batch=64),
+        _convolution(32, 14, 3, 3, 1, 1, 0, batch=1),
+        _convolution(64, 56, 3, 3, 1, 64, 0),
+        *(
+            _convolution(*layer)
+            for model in CONVOLUTIONS.values()
+            for layer in model
+            if layer != (144, 56, 3, 3, 1, 1, 0)
+        ),
+    ],
+]
+_QUICK_EXTRAS = [_convolution(96, 56, 7, 7, 1, 1, 1), _FAMILIES[-1][2], _FAMILIES[7][-1]]
+_MODELS = [
+    *(_model("shufflenet_v2_x1_0", batch) for batch in (128, 512, 1)),
+    *(_model(name, batch) for name in ("mobilenet_v2", "efficientnet_b0", "convnext_tiny") for batch in (128, 16, 1)),
+    _model("resnext50_32x4d", 64),
+    _model("timm/convmixer_1024_20_ks9_p14", 64),
+    _model("large_kernel_31", 32),
+]
+
+
+def cases_of(workloads: Iterable[Workload], dtypes: Sequence[str], layouts: Sequence[str]) -> Iterator[Case]:
+    """Every phase through the function, and the whole step through the module."""
+    for workload, dtype, layout in itertools.product(workloads, dtypes, layouts):
+        if layout == "channels_last" and len(workload.shape) != 4:
+            continue
+        if workload.family == MODEL:
+            yield Case(workload, dtype, layout, "step", "module")
+            continue
+        operation = workload.operation()
+        yield from (Case(workload, dtype, layout, phase, "function") for phase in operation.phases)
+        if operation.module:
+            yield Case(workload, dtype, layout, "step", "module")
+
+
+def full(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[Case]:
+    workloads = [w._replace(held_out=index % 3 == 2) for family in _FAMILIES for index, w in enumerate(family)]
+    penalty = Case(_model("mobilenet_v2", 32), "bfloat16", "nchw", "penalty", "module")
+    models = [*cases_of(_MODELS, dtypes or ("bfloat16", "float32"), layouts)]
+    models += [penalty] if penalty.dtype in (dtypes or DTYPES) and penalty.layout in layouts else []
+    return [*cases_of(workloads, dtypes or DTYPES, layouts), *models]
+
+
+def quick(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[Case]:
+    workloads = [family[0] for family in _FAMILIES] + _QUICK_EXTRAS
+    cases = cases_of(workloads, dtypes or DTYPES[:1], layouts)
+    return [
+        case for case in cases if case.phase in ("step", "filter_grad") or case.workload.family.startswith("divide")
+    ]
