@@ -23,6 +23,7 @@ def inspect(case: Case) -> Row:
             kernels.clear()
             with CallCounter() as aten:
                 call()
+        aten.calls = [call for call in aten.calls if tensor_bytes(call[1])]
         touched = sum(kernel.touched_bytes for kernel in kernels) + sum(tensor_bytes(used) for _, used in aten.calls)
         row |= {f"{variant}_launches": len(kernels) + len(aten.calls), f"{variant}_mb": touched / 1e6}
         if variant == "kernels":

@@ -51,7 +51,7 @@ def main() -> None:
             Timer("step()", globals={"step": prepare(step_of(m, x))}).timeit(5).mean for m in (untouched, converted)
         )
         print(
-            f"{name} on {device}: {before * 1e3:.1f} ms untouched, {after * 1e3:.1f} ms converted, {before / after:.2f}x"
+            f"{name} on {device}: {before * 1e3:.1f} ms untouched, {after * 1e3:.1f} converted, {before / after:.2f}x"
         )
 
 

@@ -106,7 +106,7 @@ def main() -> None:
     print(f"Largest gap to plain PyTorch's loss in {steps} steps: {(losses - plain_losses).abs().max():.1e}")
     if ON_GPU:
         print(
-            f"A step: {seconds * 1e3:.2f} ms against {plain_seconds * 1e3:.2f} ms, a speed-up of {plain_seconds / seconds:.2f}x"
+            f"A step: {seconds * 1e3:.2f} ms against {plain_seconds * 1e3:.2f}; speed-up {plain_seconds / seconds:.2f}x"
         )
 
 

@@ -1,5 +1,6 @@
 """Hypothesis strategies for shapes, layouts and values. They shrink towards small, dense and ordinary."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from tilegrad.harness.cases import Array, Case
 from tilegrad.harness.entry import Scope
-from tilegrad.triton_kernels.layout import Ints, with_item
+from tilegrad.triton_kernels.layout import Ints
 
 # On each side of the sizes of vectors, warps and tiles.
 SIZES = (2, 3, 1, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32, 33, 63, 64, 65, 129, 257, 1025)
@@ -33,8 +34,8 @@ def shapes(draw: st.DrawFn, scope: Scope, min_rank: int = 0, max_rank: int = 5, 
     shape: list[int] = []
     for _ in range(draw(st.sampled_from(ranks))):
         shape.append(draw(sizes(scope, max(1, room // math.prod(shape)))))
-    shape = draw(st.permutations(shape))
-    return with_item(shape, draw(st.integers(0, len(shape) - 1)), 0) if shape and draw(rarely(16)) else tuple(shape)
+    is_empty = draw(rarely(16))
+    return tuple(draw(st.permutations([0, *shape[1:]] if shape and is_empty else shape)))
 
 
 @st.composite
@@ -64,7 +65,7 @@ def cases_of(draw: st.DrawFn, inputs: Sequence[Any], **options: Any) -> Case:
     drawn = [draw(strategy) for strategy in inputs]
     for index, value in enumerate(drawn):
         if isinstance(value, Array):
-            drawn[index] = Array(**vars(value) | {"seed": value.seed + 1000 * index})
+            drawn[index] = dataclasses.replace(value, seed=value.seed + 1000 * index)
     return Case(tuple(drawn), options, draw(seeds))
 
 

@@ -40,7 +40,7 @@ class Exact:
 
 @dataclass(frozen=True)
 class Ulps:
-    """For elementwise results: half an ulp for the last rounding, plus `roundings` earlier ones in float32 or float64."""
+    """For elementwise results: half an ulp for the last rounding, plus `roundings` earlier ones before it."""
 
     roundings: int = 0
 

@@ -35,7 +35,9 @@ def _hashable(name: str, value: Any) -> Any:
     if type(value) is int or isinstance(value, str):
         return value
     return (
-        integers(name, value) if isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) else integer(name, value)
+        integers(name, value)
+        if isinstance(value, (tuple, list)) or getattr(value, "ndim", False)
+        else integer(name, value)
     )
 
 

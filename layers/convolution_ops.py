@@ -110,7 +110,8 @@ class ConvolutionGradients(_ConvolutionOperator):
         (_, x, weight), backend = operands, route.backend
         dx = dw = dbias = None
         if needs[0] and weight.shape[1] == 1:
-            if plan := routing.select(plan_input_grad, self._input_with_torch, backend, geometry, ONLY_INPUT, operands):
+            plan = routing.select(plan_input_grad, self._input_with_torch, backend, geometry, ONLY_INPUT, operands)
+            if plan:
                 [dx] = plan.run(operands)
         if needs[1]:
             settings, its_needs = filter_settings(geometry, x.dtype, weight), (False, True, needs[2])

@@ -166,7 +166,7 @@ def _raw_division(x_shape: Ints, y_shape: Ints, out_shape: Ints, axis: int, dtyp
 
 
 def _raw_operands(y: Tensor, out: Tensor, x_shape: Any, axis: int, **others: Tensor) -> Division:
-    """Checks the operands of one of Paddle's gradient operators. `others` have the shape of `out`, but for ddx and ddy."""
+    """Checks the operands of one of Paddle's gradient operators."""
     check_tensor("out", out)
     for name, tensor in {"out": out, "y": y, **others}.items():
         check_beside(name, tensor, "out", out)
@@ -187,7 +187,7 @@ def _raw_operands(y: Tensor, out: Tensor, x_shape: Any, axis: int, **others: Ten
 def divide_grad(
     grad: Tensor, y: Tensor, out: Tensor, *, x_shape: Sequence[int] | None = None, axis: int = -1
 ) -> tuple[Tensor, Tensor]:
-    """Paddle's elementwise_div_grad: dx and dy from the quotient. x has the shape of `out` unless `x_shape` is given."""
+    """Paddle's elementwise_div_grad: dx and dy from the quotient. `x_shape` is by default that of `out`."""
     x_shape = None if x_shape is None else shape_of("x_shape", x_shape)
     division = _raw_operands(y, out, x_shape, axis, grad=grad)
     _, dx, dy = RAW_GRADIENTS(state.route, division, (False, True, True), grad, out, _reshaped(y, division.shapes[2]))
@@ -199,8 +199,8 @@ def divide_grad_grad(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Paddle's elementwise_div_grad_grad: dy with `out` held fixed, dout and ddout. `dx` is the unreduced grad / y."""
     cotangents = {name: tensor for name, tensor in (("ddx", ddx), ("ddy", ddy)) if tensor is not None}
-    x_shape = ddx.shape if isinstance(ddx, Tensor) else None
-    (shape, x_shape, y_shape), dtypes, _ = _raw_operands(y, out, x_shape, axis, dx=dx, **cotangents)
+    ddx_shape = ddx.shape if isinstance(ddx, Tensor) else None
+    (shape, x_shape, y_shape), dtypes, _ = _raw_operands(y, out, ddx_shape, axis, dx=dx, **cotangents)
     operands = dx, out, _reshaped(y, y_shape), _reshaped(ddx, x_shape), _reshaped(ddy, y_shape)
     ddout, dout, dy = RAW_SECOND_GRADIENTS(state.route, Division((shape, shape, y_shape), dtypes), ONE * 3, *operands)
     return _reshaped(dy, y.shape), dout, ddout

@@ -136,7 +136,8 @@ class Slice(nn.Module):
     ) -> None:
         super().__init__()
         bounds = bounds_of(axes, starts, ends, steps)
-        self.axes, self.starts, self.ends, self.steps = (tuple(bound[field] for bound in bounds) for field in range(4))
+        self.axes, self.starts = tuple(bound[0] for bound in bounds), tuple(bound[1] for bound in bounds)
+        self.ends, self.steps = tuple(bound[2] for bound in bounds), tuple(bound[3] for bound in bounds)
         self.decrease_axes, self.view = list(integers("decrease_axes", decrease_axes)), bool(view)
         self._script = [scripted.slice_step(*bound) for bound in bounds]
 
@@ -146,7 +147,7 @@ class Slice(nn.Module):
         else:
             return slice(
                 x, self.axes, self.starts, self.ends, self.steps, decrease_axes=self.decrease_axes, view=self.view
-            )  # type: ignore[arg-type]
+            )
 
     def extra_repr(self) -> str:
         window = f"axes={self.axes}, starts={self.starts}, ends={self.ends}, steps={self.steps}"

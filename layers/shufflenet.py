@@ -1,4 +1,4 @@
-"""torchvision's ShuffleNetV2 unit with its cat and shuffle fused. Only `convert` imports this, on meeting such a unit."""
+"""torchvision's ShuffleNetV2 unit with its cat and shuffle fused. `convert` imports this on meeting one."""
 
 import torch
 from torch import Tensor

@@ -142,7 +142,7 @@ class Plan:
 
     def index_type(self) -> tl.dtype:
         """The integer type that holds every count and offset in the operands and in the buffers so far."""
-        for tensor in (*filter(None, self.operands), *self.buffers):
+        for tensor in [operand.layout for operand in self.operands if operand] + self.buffers:
             reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
             if max(reach, math.prod(tensor.shape)) > MAX_INT32_OFFSET:
                 return tl.int64

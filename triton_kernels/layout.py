@@ -39,7 +39,7 @@ def dense(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> Lay
     strides, stride = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = stride
-        stride = stride * torch.sym_max(shape[axis], 1)
+        stride = stride * torch.sym_max(shape[axis], 1)  # type: ignore[assignment]
     return Layout(tuple(shape), tuple(strides), dtype)
 
 

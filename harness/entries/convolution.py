@@ -11,10 +11,11 @@ from tilegrad.harness.entry import Entry, Scope
 from tilegrad.harness.strategies import arrays, cases_of, rarely, sizes
 from tilegrad.harness.tolerances import SumOfMagnitudes, Tolerance
 from tilegrad.layers import functional as TF
-from tilegrad.triton_kernels.layout import Ints, permuted
+from tilegrad.triton_kernels.layout import Ints, cdiv, permuted
 
 SMALL_FILTERS = ((3, 3), (2, 3), (1, 1), (5, 5), (7, 7), (4, 1), (1, 11))
 LARGE_FILTERS = ((9, 9), (5, 13), (17, 4))
+INTERPRETER_WORK = 2000  # programs times steps times taps, for about a second
 PRODUCT_ROUNDINGS = 16  # Three TF32 products lose about as much as 8 float32 roundings, and tensor cores truncate.
 
 
@@ -56,6 +57,12 @@ def layers(draw: st.DrawFn, scope: Scope, depthwise: bool) -> Layer:
         rows, columns = max(rows, int(extents[0] - top - bottom)), max(columns, int(extents[1] - left - right))
     geometry = {"stride": stride, "padding": padding, "dilation": dilation}
     out_size = reference.conv2d(np.zeros((0, 1, rows, columns)), np.zeros((1, 1, *filter_size)), **geometry).shape[2:]
+    if not scope.large:
+        passes = max(cdiv(images * rows * columns, 512) * 4, cdiv(images * columns, 128) * (rows + filter_size[0]))
+        work = group_filters * passes * filter_size[0] * filter_size[1]
+        if depthwise and work > INTERPRETER_WORK:
+            images = group_filters = 1
+        groups = max(1, min(groups, INTERPRETER_WORK // work)) if depthwise else groups
     images = 0 if draw(rarely(16)) else images
     return Layer(
         (images, groups * group_channels, rows, columns),

@@ -6,6 +6,7 @@ from tilegrad.triton_kernels.compat import Config, inline, kernel, tl
 from tilegrad.triton_kernels.convolution.geometry import (
     Map,
     Stencil,
+    Taps,
     element,
     initial_sums,
     load_parameter,
@@ -16,6 +17,17 @@ from tilegrad.triton_kernels.convolution.problem import CHANNELS, Correlation
 from tilegrad.triton_kernels.launch import Plan
 from tilegrad.triton_kernels.layout import cdiv
 from tilegrad.triton_kernels.primitives import read, store, widen
+
+
+@inline
+def _source_position(position: tl.tensor, index: tl.tensor, length: tl.tensor, taps: Taps) -> tl.tuple:
+    """Along one axis, where a tap of an output reads, and whether the source has such a place."""
+    at = position * taps.down + (index * taps.dilation - taps.pad)
+    exists = at >= 0
+    if taps.up > 1:
+        exists &= at % taps.up == 0
+        at = at // taps.up
+    return at, exists & (at < length)
 
 
 @inline
@@ -34,21 +46,22 @@ def direct_sum(
     image, channel, row, column = place
     rows: tl.constexpr = stencil.rows
     columns: tl.constexpr = stencil.columns
-    for count in range(stencil.fan_in * rows.size * columns.size):
-        step = tl.cast(count, INDEX)
-        which = channel * stencil.fan_in + step // (rows.size * columns.size)
-        tap_row, tap_column = step // columns.size % rows.size, step % columns.size
-        down = row * rows.down + tap_row * rows.dilation - rows.pad
-        across = column * columns.down + tap_column * columns.dilation - columns.pad
-        inside = live & (down >= 0) & (down % rows.up == 0) & (down // rows.up < src.rows)
-        inside &= (across >= 0) & (across % columns.up == 0) & (across // columns.up < src.columns)
-        offset = element(src, image, which // stencil.fan_out, down // rows.up, across // columns.up)
-        factor = load_parameter(
-            weight + tap(weight_strides, which, tap_row, tap_column, INDEX),
+    for count in range(stencil.fan_in * rows.size):
+        which, tap_row = channel * stencil.fan_in + count // rows.size, tl.cast(count, INDEX) % rows.size
+        source_row, in_row = _source_position(row, tap_row, src.rows, rows)
+        source_at = source + element(src, image, which // stencil.fan_out, source_row, 0)
+        weight_at, is_filter = (
+            weight + tap(weight_strides, which, tap_row, 0, INDEX),
             which < src.channels * stencil.fan_out,
-            source,
         )
-        sums += tl.where(inside, widen(tl.load(source + offset, inside, 0)) * widen(factor), 0)
+        in_row, tap_stride = in_row & live, read(weight_strides[4], INDEX)
+        for tap_column in range(columns.size):
+            source_column, in_column = _source_position(column, tap_column, src.columns, columns)
+            inside = in_row & in_column
+            factor = widen(load_parameter(weight_at + tap_column * tap_stride, is_filter, source))
+            sums += tl.where(
+                inside, widen(tl.load(source_at + source_column * src.column_stride, inside, 0)) * factor, 0
+            )
     return sums
 
 
@@ -80,7 +93,8 @@ def direct_kernel(
 
 
 def correlation_candidates(problem: Correlation) -> list[Config]:
-    pixels, channels = (16, 32) if problem.channels_last else (512, 1)
+    has_few_pixels = problem.out.numel <= 256 * problem.out.shape[1]
+    pixels, channels = (16, 32) if problem.channels_last else (64, 8) if has_few_pixels else (512, 1)
     return [Config({"kernel": "direct", "pixels": pixels, "channels": channels})]
 
 

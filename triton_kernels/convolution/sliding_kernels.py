@@ -172,7 +172,7 @@ def sliding_filter_kernel(
         recent = _repeated(zero, SPAN)
         for count in tl.range(low, high + (SPAN - 1), loop_unroll_factor=UNROLL):
             step = tl.cast(count, INDEX)
-            newest = (widen(tl.load(grad_at + step * dst.row_stride, live & (step < high), 0)),)
+            newest: tl.tuple = (widen(tl.load(grad_at + step * dst.row_stride, live & (step < high), 0)),)
             for age in tl.static_range(SPAN - 1):
                 newest = newest + (recent[age],)
             recent = newest

@@ -1,0 +1,77 @@
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+# Both are read on import: with no GPU the kernels run in Triton's interpreter.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.pop("TILEGRAD_BACKEND", None)
+_tables = tempfile.TemporaryDirectory()
+os.environ["TILEGRAD_TUNING_DIR"] = _tables.name
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+torch.set_num_threads(1)
+
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from tilegrad.harness.comparison import without_tf32  # noqa: E402
+from tilegrad.layers import backend, routing  # noqa: E402
+from tilegrad.triton_kernels.compat import record_launches  # noqa: E402
+from tilegrad.triton_kernels.launch import clear_caches  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    torch.manual_seed(0)
+    clear_caches()
+    yield
+
+
+@pytest.fixture
+def launches():
+    with record_launches() as names:
+        yield names
+
+
+@pytest.fixture
+def kernels(launches):
+    """Forces the kernels, and fails a test in which none ran."""
+    with backend("triton"), without_tf32():
+        yield launches
+    assert launches, "no kernel ran"
+
+
+@pytest.fixture(params=["triton", "torch"])
+def each_backend(request, launches):
+    with backend(request.param), without_tf32():
+        yield request.param
+    assert bool(launches) == (request.param == "triton")
+
+
+@pytest.fixture
+def as_if_on_gpu(monkeypatch):
+    """Makes "auto" treat CPU tensors as it does CUDA tensors."""
+    monkeypatch.setattr(routing, "on_gpu", lambda tensor: not tensor.is_meta)
+
+
+@pytest.fixture(scope="session")
+def with_compiler():
+    """Runs a function in a process that has Triton's compiler in place of its interpreter."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()
+        yield lambda function, *args: pool.submit(function, *args).result()

@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+CHANNELS_LAST = torch.channels_last
+
+
+def tensor(values, dtype=torch.float32, grad=False):
+    return torch.tensor(values, dtype=dtype, device=DEVICE).requires_grad_(grad)
+
+
+def rand(*shape, dtype=torch.float32, grad=False, channels_last=False):
+    """Values from 0.5 to 1.5, which are safe divisors."""
+    values = (torch.rand(shape, dtype=torch.float64, device=DEVICE) + 0.5).to(dtype)
+    return (values.to(memory_format=CHANNELS_LAST) if channels_last else values).requires_grad_(grad)
+
+
+def ones(*shape, dtype=torch.float32, grad=False):
+    return torch.ones(shape, dtype=dtype, device=DEVICE, requires_grad=grad)
+
+
+def arange(*shape, dtype=torch.float32, grad=False):
+    return torch.arange(torch.Size(shape).numel(), device=DEVICE).to(dtype).reshape(shape).clone().requires_grad_(grad)
+
+
+def assert_equal(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def python(*arguments, cwd=None, check=True, **variables):
+    """Runs Python as a user would: without the settings that the tests make for themselves."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=cwd or ROOT / "tests", env=env, capture_output=True, text=True
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

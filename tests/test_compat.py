@@ -1,0 +1,95 @@
+"""The private names of PyTorch and Triton that tilegrad relies on still mean what it takes them to."""
+
+import pytest
+import torch
+from support import rand
+from torch.autograd import forward_ad
+
+from tilegrad.layers import compat
+
+
+def test_only_ordinary_tensors_are_plain():
+    x = rand(2)
+    assert compat.are_plain((x, torch.nn.Parameter(x), None, 2.0))
+    conjugate = torch.complex(x, x).conj()
+    others = x.to("meta"), x.to_sparse(), conjugate, conjugate.imag, torch._efficientzerotensor(2)
+    for other in (*others, x.as_subclass(type("Special", (torch.Tensor,), {}))):
+        assert not compat.are_plain((x, other))
+    with compat.CallCounter():
+        assert not compat.are_plain((x,)) and compat.dispatch_mode_count() == 1
+
+
+def test_transforms_tracing_and_export_are_seen():
+    seen = []
+
+    class Watcher(torch.nn.Module):
+        def forward(self, x):
+            seen.append((compat.is_transforming(), compat.is_jit_tracing(), compat.is_exporting()))
+            return x.sum()
+
+    x = torch.ones(2)
+    Watcher()(x), torch.func.grad(Watcher())(x)
+    with forward_ad.dual_level():
+        Watcher()(x)
+    torch.jit.trace(Watcher(), x, check_trace=False), torch.export.export(Watcher(), (x,), strict=False)
+    assert [row.index(True) if any(row) else None for row in seen] == [None, 0, 0, 1, 2]
+
+
+def test_the_engine_says_which_gradients_it_wants():
+    answers = []
+
+    class Watcher(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            return a + b
+
+        @staticmethod
+        def backward(ctx, grad):
+            answers.append([compat.engine_wants(node) for node, _ in ctx.next_functions])
+            return grad, grad
+
+    a, b, apply = rand(grad=True), rand(grad=True), compat.direct_apply(Watcher)
+    torch.autograd.grad(apply(a, b), a), torch.autograd.grad(apply(a * 1, b * 1), b), apply(a, b).backward()
+    assert answers == [[True, False], [False, True], [True, True]]
+    assert compat.any_requires_grad(None, 1.0, a) and not compat.any_requires_grad(a.detach())
+
+
+def test_saved_tensor_hooks_are_seen():
+    assert not compat.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert compat.has_saved_tensor_hooks()
+
+
+def test_views_are_unshared_and_autograd_can_be_skipped():
+    x = rand(2, 2)
+    assert compat.unshared(x) is x and compat.unshared(x.t())._base is None
+    with compat.below_autograd():
+        assert (x.requires_grad_() * 2).grad_fn is None
+
+
+def test_a_layers_padding_is_read_in_the_order_of_pad():
+    assert compat.explicit_padding(torch.nn.Conv2d(1, 1, (2, 5), padding="same")) == [2, 2, 0, 1]
+
+
+def test_a_compiled_backward_pass_can_be_repeated():
+    x = rand(2, grad=True)
+    with compat.repeatable_compiled_backward():
+        out = torch.compile(lambda x: (x * 2).exp().sin().sum(), backend="aot_eager")(x)
+        torch.testing.assert_close(*(torch.autograd.grad(out, x, retain_graph=True) for _ in range(2)))
+
+
+def launch_hook_names():
+    import triton
+    from triton.compiler.compiler import LazyDict
+
+    from tilegrad.triton_kernels.compat import record_launches
+
+    with record_launches() as names:
+        triton.knobs.runtime.launch_enter_hook(LazyDict({"name": "inside"}))
+    triton.knobs.runtime.launch_enter_hook(LazyDict({"name": "outside"}))
+    return names
+
+
+def test_compiled_launches_are_recorded_through_tritons_hook(with_compiler):
+    pytest.importorskip("triton")
+    assert with_compiler(launch_hook_names) == ["inside"]

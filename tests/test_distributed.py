@@ -1,0 +1,73 @@
+"""Two processes on gloo, over loopback."""
+
+import copy
+import datetime
+import os
+import warnings
+
+import torch
+import torch.distributed as dist
+from layer_cases import PAIRS, loss_of
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor, init_device_mesh
+
+from tilegrad.layers import backend
+from tilegrad.layers import functional as TF
+from tilegrad.triton_kernels.compat import record_launches
+
+
+def check_wrappers(name, mesh, x):
+    torch.manual_seed(0)
+    stem = nn.Conv2d(4, 4, 1)
+    ours, stock = (
+        nn.Sequential(copy.deepcopy(stem), layer).cpu().to(memory_format=torch.channels_last) for layer in PAIRS[name]()
+    )
+    (loss_of(stock(x)) / 2).backward()
+    want = [parameter.grad for parameter in stock.parameters()]
+    for wrap in (
+        nn.parallel.DistributedDataParallel,
+        lambda model: fully_shard(model.to(memory_format=torch.contiguous_format), mesh=mesh),
+    ):
+        model = wrap(copy.deepcopy(ours))
+        with record_launches() as launches, backend("triton"):
+            loss_of(model(x.chunk(2)[dist.get_rank()])).backward()
+        got = [parameter.grad for parameter in model.parameters()]
+        torch.testing.assert_close([grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in got], want)
+        assert launches
+
+
+def check_dtensors(name, mesh, x):
+    torch.manual_seed(0)
+    ours, stock = (layer.cpu() for layer in PAIRS[name]())
+    whole = x.clone().requires_grad_()
+    want = loss_of(stock(whole))
+    want.backward()
+    # DTensor's own convolution wants a bias and a replicated input, and is the judge of what else it takes.
+    for placement in [Replicate()] if "Conv2d" in name else [Replicate(), Shard(0)]:
+        spread = distribute_tensor(x, mesh, [placement]).requires_grad_()
+        with record_launches() as launches, backend("triton"):
+            loss = loss_of(distribute_module(copy.deepcopy(ours), mesh)(spread)).full_tensor()
+            loss.backward()
+        torch.testing.assert_close((loss, spread.grad.full_tensor()), (want, whole.grad))
+        assert not launches
+
+
+def work(rank, store):
+    warnings.filterwarnings("error", "Grad strides do not match")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+    mesh, x = init_device_mesh("cpu", (2,)), torch.rand(4, 4, 4, 4, generator=torch.Generator().manual_seed(1))
+    for name in PAIRS:
+        check_wrappers(name, mesh, x)
+        if name != "Conv2d, grouped":
+            check_dtensors(name, mesh, x)
+    six, two = (distribute_tensor(torch.tensor([value]), mesh, [Replicate()]) for value in (6.0, 2.0))
+    assert TF.divide(six, two).full_tensor().tolist() == [3]
+    dist.destroy_process_group()
+
+
+def test_every_layer_works_under_ddp_and_fsdp2_and_on_dtensors(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    torch.multiprocessing.spawn(work, (tmp_path / "store",), nprocs=2)

@@ -1,0 +1,107 @@
+"""The package as users get it: the wheel, the examples and the manual."""
+
+import ast
+import re
+import shutil
+import textwrap
+
+import pytest
+from planted_faults import FAULTS, planted
+from support import DEVICE, ROOT, python
+
+PACKAGES = ["reference", "triton_kernels", "layers", "harness", "bench"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_wheel_runs_a_layer_and_the_check_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    python("-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
+    python("-m", "pip", "install", "-q", "--no-deps", "--target", site, *tmp_path.glob("*.whl"))
+    assert {
+        path.relative_to(site / "tilegrad") for path in (site / "tilegrad").rglob("*.*") if path.suffix != ".pyc"
+    } == {path.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.*") if path.suffix != ".pyc"}
+    code = "import torch, tilegrad.layers as L; print(L.__file__, L.ChannelShuffle(2)(torch.arange(4).view(1, 4, 1)).flatten().tolist())"
+    out = python("-c", code, cwd=tmp_path, PYTHONPATH=str(site), TRITON_INTERPRET="1", TILEGRAD_BACKEND="triton").stdout
+    assert out.startswith(str(site)) and out.strip().endswith("[0, 2, 1, 3]")
+    check = site / "bin" / "tilegrad-check", "slice", "--dtype", "int8"
+    assert "1 of 1 rows passed" in python(*check, cwd=tmp_path, PYTHONPATH=str(site)).stdout
+
+
+def test_every_layer_runs_without_triton():
+    code = """
+        import sys
+        sys.modules["triton"] = None
+        import pytest, torch
+        from layer_cases import PAIRS, sample, step
+        from tilegrad.layers import backend
+        for make in PAIRS.values():
+            x = sample()
+            torch.testing.assert_close(*(step(model, x) for model in make()))
+        with backend("triton"), pytest.raises(RuntimeError, match="not installed"):
+            PAIRS["Divide"]()[0](x)
+    """
+    python("-c", textwrap.dedent(code))
+
+
+def test_imports_run_one_way_and_the_reference_needs_only_numpy():
+    for index, package in enumerate(PACKAGES):
+        allowed = PACKAGES[: index + 1] if package in ("reference", "harness", "bench") else PACKAGES[1 : index + 1]
+        for path in (ROOT / package).rglob("*.py"):
+            imports = [
+                node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, (ast.Import, ast.ImportFrom))
+            ]
+            names = [
+                f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                for node in imports
+                for alias in node.names
+            ]
+            assert all(name[1] in allowed for name in names if name[0] == "tilegrad"), path
+            if package == "reference":
+                assert {name[0] for name in names} <= {"numpy", "tilegrad", "typing", "collections", "builtins"}, path
+
+
+def test_every_planted_fault_still_applies_to_the_source():
+    assert len(FAULTS) >= 20 and all(fault.wrong in planted(fault) for fault in FAULTS)
+
+
+def example(name, *arguments):
+    return python(ROOT / "examples" / name, *arguments).stdout
+
+
+def test_the_digits_example_learns_through_kernels():
+    out = example("train_digits.py", "--steps", "25")
+    assert float(re.search(r"unseen digits: ([\d.]+)%", out)[1]) > 50
+    assert "assemble_kernel" in out and "division_kernel" in out
+    assert float(re.search(r"25 steps: (\S+)", out)[1]) < (
+        1e-4 if DEVICE == "cpu" else 0.1
+    )  # On a GPU cuDNN uses TF32.
+
+
+def test_the_conversion_example_times_both_models():
+    out = example("convert_model.py", "--model", "shufflenet_v2_x0_5", "--batch", "2", "--side", "32")
+    assert "ShuffleUnit" in out and re.search(r"eager on \w+: [\d.]+ ms untouched", out)
+
+
+def test_the_penalty_example_gets_the_same_penalty_from_fewer_convolutions():
+    (stock, stock_calls), (ours, our_calls) = re.findall(r"penalty (\S+), (\d+) calls", example("gradient_penalty.py"))
+    assert float(ours) == pytest.approx(float(stock), rel=1e-2) and int(our_calls) < int(stock_calls) / 4
+
+
+def test_the_stencil_example_solves_its_equation():
+    assert float(re.search(r"(\S+) at the end", example("stencil_loss.py"))[1]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_manuals_code_runs(page, tmp_path):
+    script = tmp_path / "page.py"  # Triton needs a kernel's source in a file.
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    python(script, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

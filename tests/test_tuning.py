@@ -1,0 +1,176 @@
+"""The search, the store and the look-up, with an injected clock."""
+
+import json
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from fake_clock import FakeClock
+from support import DEVICE, rand
+
+from tilegrad.bench import cli, tune
+from tilegrad.bench.suite import Case, Workload
+from tilegrad.layers import backend, routing
+from tilegrad.layers import functional as TF
+from tilegrad.triton_kernels import tuning
+from tilegrad.triton_kernels.compat import Config
+from tilegrad.triton_kernels.launch import Plan, clear_caches
+
+GPU = tuning.device_name(torch.device(DEVICE))
+SHUFFLE = Case(Workload("channel_shuffle", (2, 4, 4, 4), {}), "float32", "nchw", "forward", "function")
+KEY = "channel_shuffle/pieces1/vector4/float32/2^7"
+ENTRY = {"tile": {"block": 2048}, "num_warps": 8, "num_stages": 3, "kernel_us": 2.5, "torch_us": 4.0}
+
+
+@pytest.fixture(autouse=True)
+def table(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEGRAD_TUNING_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "SHIPPED", tmp_path / "shipped")
+    return tuning.user_table(GPU)
+
+
+def text_of(entries, version=1):
+    return json.dumps({"version": version, "gpu": GPU, "entries": entries}, indent=1)
+
+
+def decision(route="triton", batch=2):
+    clear_caches()
+    decisions = []
+    with backend(route), routing.observe(decisions.append):
+        TF.channel_shuffle(rand(batch, 4, 4, 4), 2)
+    return decisions[0]
+
+
+def prefers(block, warps=4):
+    return lambda config: 5.0 if (config.kwargs["block"], config.num_warps) == (block, warps) else 10.0
+
+
+def test_the_fastest_configuration_is_stored_and_then_used_for_its_bucket_only():
+    [search] = tune.tune([SHUFFLE], FakeClock(prefers(512, 8)))
+    assert (search.key, search.default_us, search.best.kernel_us, search.best.torch_us) == (KEY, 10, 5, 30)
+    assert [decision(batch=batch).plan.config for batch in (2, 3, 4)] == [Config({"block": 512}, 8)] * 2 + [
+        Config({"block": 1024})
+    ]
+
+
+def test_a_gain_within_the_noise_keeps_the_rule():
+    [search] = tune.tune([SHUFFLE], FakeClock(lambda config: 10 - 0.1 * (config.kwargs["block"] == 512)))
+    assert search.best.config == Config({"block": 1024})
+
+
+def test_auto_takes_pytorch_where_tuning_found_it_faster(as_if_on_gpu):
+    assert decision("auto").plan
+    tune.tune([SHUFFLE], FakeClock(torch_us=9.0))
+    assert decision("auto").plan is None and decision("triton").plan
+
+
+def test_tuning_turns_on_a_kernel_that_the_rules_leave_to_pytorch(as_if_on_gpu, launches):
+    x, weight = rand(1, 2, 4, 4), rand(2, 1, 1, 2)
+    TF.conv2d(x, weight, padding=(0, 1), groups=2)
+    assert not launches
+    tune.tune([SHUFFLE._replace(workload=Workload("conv2d", x.shape, {"filter": (1, 2)}))], FakeClock())
+    launches.clear()
+    TF.conv2d(x, weight, padding=(0, 1), groups=2)
+    assert launches == ["sliding_kernel"]
+
+
+def test_configurations_that_are_wrong_or_do_not_fit_are_discarded(monkeypatch):
+    run = Plan.run
+
+    def faulty(plan, operands):
+        if plan.config.kwargs["block"] == 2048:
+            raise RuntimeError("out of resource: shared memory")
+        return tuple(result.flip(0) if plan.config.kwargs["block"] == 512 else result for result in run(plan, operands))
+
+    monkeypatch.setattr(Plan, "run", faulty)
+    [search] = tune.tune([SHUFFLE], FakeClock(prefers(512)))
+    assert search.best.config.kwargs == {"block": 1024}
+    assert (
+        "wrong by" in search.discarded["block=512 warps=4"]
+        and "out of resource" in search.discarded["block=2048 warps=4"]
+    )
+
+
+def test_an_interrupted_search_keeps_what_it_had_stored(table):
+    def until_something_is_stored(config):
+        if table.exists():
+            raise KeyboardInterrupt
+        return 10.0
+
+    clock = FakeClock(until_something_is_stored)
+    with pytest.raises(KeyboardInterrupt):
+        tune.tune([SHUFFLE, SHUFFLE._replace(dtype="float16")], clock)
+    assert list(tuning.read_table(table)) == [KEY]
+
+
+def test_a_write_that_fails_leaves_the_table_whole(table, monkeypatch):
+    table.write_text(text_of({KEY: ENTRY}))
+    monkeypatch.setattr(tuning.os, "fsync", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tuning.save(GPU, "other", tuning.Tuned(Config({}), 1, 2))
+    assert table.read_text() == text_of({KEY: ENTRY})
+
+
+def test_concurrent_writers_lose_nothing(table):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda index: tuning.save(GPU, f"key{index}", tuning.Tuned(Config({}), 1, 2)), range(24)))
+    assert len(tuning.read_table(table)) == 24
+
+
+def test_the_users_table_wins_over_the_shipped_one_and_that_over_the_rules(table):
+    tuning.SHIPPED.mkdir()
+    (tuning.SHIPPED / table.name).write_text(text_of({KEY: ENTRY}))
+    assert decision().plan.config == Config({"block": 2048}, 8)
+    table.write_text(text_of({KEY: ENTRY | {"tile": {"block": 512}}}))
+    assert decision().plan.config == Config({"block": 512}, 8)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_table_of_format_1_opens_however_it_was_saved(encoding, table):
+    table.write_text(text_of({KEY: ENTRY}), encoding=encoding, newline="\r\n")
+    plan = decision().plan
+    assert (plan.config, plan.saved_us) == (Config({"block": 2048}, 8), 1.5)
+
+
+def test_a_stored_configuration_that_is_no_candidate_is_never_launched(table):
+    table.write_text(text_of({KEY: ENTRY | {"tile": {"block": [1000]}}}))
+    assert decision().plan.config == Config({"block": 1024})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (text_of({KEY: ENTRY})[:-9], "is damaged"),
+        ("", "is damaged"),
+        ("[]", "is damaged"),
+        (text_of({KEY: ENTRY | {"kernel_us": -1}}), "is damaged"),
+        (text_of({KEY: ENTRY}, version=2), "has format 2"),
+    ],
+)
+def test_a_damaged_or_newer_table_gives_one_warning_and_the_rules_and_is_kept(text, message, table, capsys):
+    table.write_text(text)
+    with warnings.catch_warnings(record=True) as caught, backend("triton"):
+        warnings.simplefilter("always")
+        assert decision().plan.config == Config({"block": 1024})
+        TF.channel_shuffle(rand(5, 4, 4, 4), 2)
+    assert [message in str(warning.message) for warning in caught if "tilegrad" in str(warning.message)] == [True]
+    clock = FakeClock()
+    with pytest.raises(SystemExit):
+        cli.main(["tune", "--op", "channel_shuffle", "--shape", "2x4x4x4", "--jobs", "1"], clock)
+    assert message in capsys.readouterr().err and clock.timed == 0 and table.read_text() == text
+
+
+def tiny_model():
+    return torch.nn.Sequential(torch.nn.Conv2d(2, 2, 2, groups=2), torch.nn.ChannelShuffle(2))
+
+
+def test_the_command_tunes_the_layers_of_a_users_model(table, capsys):
+    arguments = "tune --model test_tuning:tiny_model --shape 1x2x3x3 --dtype fp32 --layout nchw --jobs 1"
+    assert cli.main(arguments.split(), FakeClock()) == 0
+    assert {key.split("/")[0] for key in tuning.read_table(table)} == {
+        "conv2d_forward",
+        "conv2d_filter_grad",
+        "channel_shuffle",
+    }
+    assert "default us" in capsys.readouterr().out

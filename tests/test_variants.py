@@ -1,0 +1,131 @@
+"""Kernel variants that small default cases do not reach: every tuning candidate, strips, staging and far offsets."""
+
+import numpy as np
+import pytest
+import torch
+from support import DEVICE, assert_equal, rand
+
+from tilegrad.harness import CATALOGUE, Array, Case, check_case
+from tilegrad.layers import functional as TF
+from tilegrad.layers import routing
+from tilegrad.triton_kernels.assembly import planning
+from tilegrad.triton_kernels.convolution import banded
+from tilegrad.triton_kernels.launch import Plan, clear_caches
+
+NHWC = (0, 2, 3, 1)
+
+
+def convolution(shape, size, dtype="float16", order=None, far=False, **options):
+    x, weight = Array(shape, dtype, order=order, far=far), Array((shape[1], 1, *size), dtype, seed=1)
+    return "conv2d", Case(
+        (x, weight, Array(shape[1:2], dtype, seed=2)), {"padding": "same", "groups": shape[1]} | options
+    )
+
+
+def grouped(dtype, order=None, far=False):
+    operands = Array((2, 40, 5, 7), dtype, order=order, far=far), Array((2, 72, 5, 7), dtype, order=order, seed=1)
+    return "conv2d_grad_filter", Case(operands, {"filter_shape": (72, 10, 2, 2), "groups": 4, "padding": "same"})
+
+
+def division(x, y, dtype="float32", far=False):
+    return "divide", Case((Array(x, dtype, far=far), Array(y, dtype, seed=1)), {"axis": -1, "rounding_mode": None})
+
+
+def shuffle(dtype="float16", **layout):
+    return "channel_shuffle", Case((Array((3, 6, 11, 13), dtype, **layout),), {"groups": 2})
+
+
+def check(name, case):
+    for order in range(1 if name == "conv2d_grad_filter" else 2):
+        check_case(CATALOGUE[name], case, order)
+
+
+TUNED = {
+    "shuffle": shuffle(),
+    "division by channel": division((70, 3, 70), (3, 1)),
+    "division by column": division((130, 100), (100,)),
+    "division of both sides": division((40, 1, 3), (70, 3)),
+    "depthwise": convolution((2, 1, 4, 18), (3, 3)),
+    "depthwise, channels_last": convolution((1, 9, 3, 5), (3, 3), order=NHWC, stride=2),
+    "large filter": convolution((3, 1, 12, 5), (5, 11), "float32"),
+    "grouped": grouped("float16", NHWC),
+    "grouped, planar": grouped("bfloat16"),
+}
+
+
+@pytest.mark.parametrize("label", TUNED)
+def test_every_tuning_candidate_is_right(label, kernels, monkeypatch):
+    decisions = []
+    with routing.observe(decisions.append):
+        check(*TUNED[label])
+    choose = Plan.choose
+    for index in range(1, max(len(decision.plan.candidates) for decision in decisions)):
+
+        def choose_other(plan, key, candidates, *rest, index=index):
+            distinct = list(dict.fromkeys(candidates))
+            return choose(plan, key, [distinct[index % len(distinct)]], *rest)
+
+        clear_caches()
+        monkeypatch.setattr(Plan, "choose", choose_other)
+        check(*TUNED[label])
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_tall_maps_are_cut_into_strips(stride, kernels):
+    decisions = []
+    with routing.observe(decisions.append):
+        check(*convolution((1, 1, 67 * stride, 2), (4, 2), stride=stride))
+    assert all(max(decision.plan.launches[0].grid[1:]) > 1 for decision in decisions)
+
+
+def test_large_channels_last_maps_are_staged_a_part_of_the_batch_at_a_time(kernels, monkeypatch):
+    monkeypatch.setattr(banded, "MIN_STAGED_BYTES", 1)
+    monkeypatch.setattr(banded, "MAX_STAGED_BYTES", 2 * 2 * 4 * 5 * 2)
+    check(*convolution((5, 2, 4, 5), (9, 9), order=NHWC))
+    assert kernels.count("banded_filter_kernel") == 3 and "assemble_kernel" in kernels
+
+
+def test_constant_sizes_give_the_same_bits(kernels, monkeypatch):
+    def results():
+        clear_caches()
+        x = (torch.arange(3 * 10 * 11, device=DEVICE) / 7).view(1, 3, 10, 11).half().requires_grad_()
+        parts = TF.slices(x, [np.s_[..., 1:-1, ::2], np.s_[..., ::-1, 1:], np.s_[:, 1:]])
+        return (
+            *parts,
+            *torch.autograd.grad(parts, x, parts),
+            TF.channel_shuffle(x.to(memory_format=torch.channels_last), 3),
+        )
+
+    at_run_time = results()
+    assert not planning._constant_geometries
+    monkeypatch.setattr(planning, "MIN_ELEMENTS_FOR_CONSTANTS", 1)
+    assert_equal(results(), at_run_time)
+    assert planning._constant_geometries
+
+
+FAR = {
+    "assemble_kernel": shuffle("int8", far=True),
+    "division_kernel": division((4, 3), (3,), "float16", far=True),
+    "sliding_filter_kernel": convolution((3, 2, 4, 5), (3, 3), far=True),
+    "banded_filter_kernel": convolution((4, 3, 2, 5), (9, 9), far=True),
+    "direct_kernel": convolution((3, 3, 4, 2), (2, 2), far=True, dilation=2),
+    "gemm_filter_kernel": grouped("float16", far=True),
+}
+
+
+@pytest.mark.parametrize("kernel", FAR)
+def test_offsets_past_2_to_the_31_are_read(kernel, kernels):
+    name, case = FAR[kernel]
+    if max(case.inputs[0].build(DEVICE).stride()) < 2**29:
+        pytest.skip("no room for 2^31 elements")
+    for order in CATALOGUE[name].orders(case.inputs[0].dtype)[: 1 if name == "conv2d_grad_filter" else 2]:
+        check_case(CATALOGUE[name], case, order)
+    assert kernel in kernels
+
+
+def test_sums_repeat_bit_for_bit(kernels):
+    x, weight, y = rand(4, 2, 9, 70, grad=True), rand(2, 1, 3, 3, grad=True), rand(2, 1, 1, grad=True)
+    results = [
+        torch.autograd.grad(TF.divide(TF.conv2d(x, weight, groups=2), y).sin().sum(), (weight, y)) for _ in range(2)
+    ]
+    assert_equal(*results)
