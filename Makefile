@@ -24,7 +24,7 @@ faults: $(VENV)/installed
 	$(BIN)/python tests/planted_faults.py
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/pytest -q -n 2 --dist worksteal tests/test_binding.py tests/test_compat.py tests/test_compiled_code.py tests/test_properties.py
+	$(OLDEST)/bin/pytest -q -n 2 --dist worksteal tests/test_binding.py tests/test_compat.py tests/test_compiled_*.py tests/test_properties.py
 
 # Needs a GPU and the CUDA toolkit. PyTorch's allocator would hide small overruns.
 sanitize: $(VENV)/installed

@@ -113,7 +113,7 @@ class OperatorSubject:
         phase = self.case.phase
         wanted = {"forward": (), "input_grad": (0,), "filter_grad": (1,)}.get(phase, range(len(data[0])))
         inputs = [nn.Parameter(tensor, requires_grad=index in wanted) for index, tensor in enumerate(data[0])]
-        grads: list[Tensor] = [nn.Parameter(tensor, requires_grad=phase == "second") for tensor in data[1]]
+        grads = [tensor.detach().requires_grad_(phase == "second") for tensor in data[1]]
         function, leaves = self._function(variant, inputs), [inputs[index] for index in wanted]
         if phase == "forward":
             return lambda: as_tuple(function(*inputs))

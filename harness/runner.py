@@ -71,6 +71,7 @@ def run_property(
         shrink_runs += bool(failures)
         if repr(case) not in failures and shrink_runs <= MAX_SHRINK_RUNS:
             report.cases += not failures
+            outcome = None
             try:
                 outcome = check_case(entry, case, order, device, route)
                 launches.update(outcome.launches)
@@ -78,11 +79,13 @@ def run_property(
             except Exception as error:  # A kernel that does not compile or launch has failed too.
                 what = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
                 failures[repr(case)] = f"{what}\nTo reproduce:\n{_reproduction(entry, case, order, device)}"
+            # An empty case has been checked, but it does not use up an example.
+            hypothesis.assume(outcome is None or outcome.launches or route != "triton")
         if repr(case) in failures:
             report.failure = failures[repr(case)]  # Hypothesis ends on the smallest.
             raise Mismatch
 
-    with contextlib.suppress(Mismatch):
+    with contextlib.suppress(Mismatch, hypothesis.errors.Unsatisfiable):
         holds()
     report.launches = dict(launches)
     if not launches and not report.failure and route == "triton":

@@ -103,14 +103,17 @@ class CatShuffle(nn.Module):
         super().__init__()
         is_channels_last_format(data_format)
         self.chunks, self.data_format = positive("chunks", chunks), data_format
+        self._parts = None if self.chunks == 1 else self.chunks  # TorchScript settles `is None` as it compiles.
 
-    def forward(self, tensors: list[Tensor]) -> Any:
+    # TorchScript infers the result's type only if none is given.
+    def forward(self, tensors: list[Tensor]):  # type: ignore[no-untyped-def]
         if torch.jit.is_scripting():
             axis = -1 if self.data_format == "NHWC" else 1
             whole = scripted.channel_shuffle(torch.cat(tensors, axis), len(tensors), axis == -1)
-            if self.chunks == 1:
+            if self._parts is None:
                 return whole
-            return [part.clone() for part in whole.chunk(self.chunks, axis)]
+            else:
+                return [part.clone() for part in whole.chunk(self.chunks, axis)]
         else:
             return cat_shuffle(tensors, self.chunks, self.data_format)
 
@@ -158,7 +161,6 @@ class Slices(nn.Module):
     """Many windows of its input, with one backward pass; see `functional.slices`."""
 
     _script: list[list[tuple[int, int, int, int, int]]]
-    cat_dim: int | None
 
     def __init__(self, indices: Sequence[Any], *, cat_dim: int | None = None, view: bool = False) -> None:
         super().__init__()
@@ -166,13 +168,13 @@ class Slices(nn.Module):
         self.cat_dim = None if cat_dim is None else integer("cat_dim", cat_dim)
         self._script = [scripted.steps_of(index) for index in self._indices]
 
-    def forward(self, x: Tensor) -> Any:
+    # TorchScript infers the result's type only if none is given.
+    def forward(self, x: Tensor):  # type: ignore[no-untyped-def]
         if torch.jit.is_scripting():
-            cat_dim = self.cat_dim
-            parts = [scripted.index(x, steps, self.view or cat_dim is not None) for steps in self._script]
-            if cat_dim is None:
-                return parts
-            return torch.cat(parts, cat_dim)
+            if self.cat_dim is None:
+                return [scripted.index(x, steps, self.view) for steps in self._script]
+            else:
+                return torch.cat([scripted.index(x, steps, True) for steps in self._script], self.cat_dim)
         else:
             return take_slices(x, self._indices, self.cat_dim, self.view)
 

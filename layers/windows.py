@@ -137,7 +137,8 @@ def one_window(shape: Ints, strides: Ints, bounds: Bounds, decrease_axes: Ints, 
 @remembered
 def window_of_gradient(shape: Ints, bounds: Bounds, grad_shape: Ints, grad_strides: Ints) -> Windows:
     """The window that a gradient fills. The gradient may lack axes of length 1, and gives the result its order."""
-    spans, axes = _bounded_window(shape, bounds, ()).spans, list[int]()
+    spans = _bounded_window(shape, bounds, ()).spans
+    axes: list[int] = []
     for axis, span in enumerate(spans):
         if len(axes) < len(grad_shape) and span.length == grad_shape[len(axes)]:
             axes.append(axis)

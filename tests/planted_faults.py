@@ -60,7 +60,7 @@ FAULTS = [
     Fault("band off by one", BANDED, "(tap_column >= 0)", "(tap_column > 0)", "conv2d", 0),
     Fault("bias dropped", CONV + "geometry.py", "sums += widen(", "sums += 0 * widen(", "conv2d", 0),
     Fault("wrong group", CONV + "gemm.py", "(which // stencil.fan_out * group_channels)", "(which // stencil.fan_out * 0)", "conv2d_grad_filter", 0),
-    Fault("ignored dilation", CONV + "direct.py", "tap_row * rows.dilation", "tap_row", "conv2d", 0),
+    Fault("ignored dilation", CONV + "direct.py", "index * taps.dilation", "index", "conv2d", 0),
 ]
 # fmt: on
 

@@ -17,7 +17,6 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from tilegrad import layers
-from tilegrad.harness.comparison import without_tf32
 from tilegrad.layers import backend, routing
 from tilegrad.layers import functional as TF
 
@@ -25,7 +24,8 @@ from tilegrad.layers import functional as TF
 @pytest.fixture(params=PAIRS)
 def pair(request):
     torch.compiler.reset()
-    with backend("triton"), without_tf32():
+    # Export reads the old switch for TF32, and refuses a mix of old and new.
+    with backend("triton"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield PAIRS[request.param]()
 
 
@@ -198,7 +198,7 @@ def test_transforms_compile(pair, name):
     x = sample()
     transform = {
         "grad": lambda model: func.grad(lambda x: loss_of(model(x))),
-        "vmap": lambda model: lambda x: func.vmap(model)(x[None]),
+        "vmap": lambda model: lambda x: func.vmap(lambda one: model(one))(x[None]),
         "jvp": lambda model: lambda x: func.jvp(model, (x,), (x,)),
     }[name]
     torch.testing.assert_close(

@@ -12,7 +12,9 @@ INTERPRETED = tl.constexpr(INTERPRETING)
 VECTOR_BYTES = 16
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-# An integer on its way to a kernel: a compile-time factor, then any run-time one. `read` multiplies them.
+# An integer on its way to a kernel: any run-time factor, then a compile-time one. `read` multiplies them.
+# The order matters. Triton 3.6 tells the specialisations of a function apart by where its constants lie, and not by
+# where its run-time values do, so the two kinds must keep their constant in different places.
 Number = tuple[Any, ...]
 
 
@@ -22,7 +24,7 @@ def runtime(value: int, multiple: int = 1) -> Number:
     Triton compiles anew for integers that equal 1 or divide by 16, and inside tuples that cannot be turned off.
     So values travel as -4 * value - 1, which is neither.
     """
-    return tl.constexpr(multiple), -4 * (value // multiple) - 1
+    return -4 * (value // multiple) - 1, tl.constexpr(multiple)
 
 
 def constant(value: int) -> Number:
@@ -48,7 +50,7 @@ def read(number: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
     if len(number) == 1:
         value = tl.full((), number[0], INDEX)
     else:
-        value = ((-1 - number[1]) >> 2).to(INDEX) * number[0]
+        value = ((-1 - number[0]) >> 2).to(INDEX) * number[1]
     return value
 
 

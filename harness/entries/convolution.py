@@ -46,6 +46,8 @@ def layers(draw: st.DrawFn, scope: Scope, depthwise: bool) -> Layer:
     else:
         group_channels, group_filters = (draw(sizes(scope, max(2, 130 // groups))) for _ in range(2))
 
+    if is_large_filter:  # Some columns must lie outside the window of others.
+        columns = max(columns, draw(st.sampled_from([filter_size[1] + 2, 1])))
     extents = [spacing * (size - 1) + 1 for spacing, size in zip(dilation, filter_size, strict=True)]
     padding: Any = draw(st.sampled_from(["same", "valid", "pair", "sides"]))
     if padding in ("pair", "sides"):
@@ -74,7 +76,7 @@ def layers(draw: st.DrawFn, scope: Scope, depthwise: bool) -> Layer:
 
 def _x_values(scope: Scope) -> tuple[str, ...]:
     """An infinite filter or gradient times padding is unspecified, so only x has special values."""
-    return ("normal", "special") if scope.order < 2 else ("normal",)
+    return ("special", "normal") if scope.order < 2 else ("normal",)
 
 
 @st.composite
@@ -88,7 +90,7 @@ def conv2d_cases(draw: st.DrawFn, scope: Scope) -> Case:
 
 @st.composite
 def filter_cases(draw: st.DrawFn, scope: Scope) -> Case:
-    layer = draw(layers(scope, depthwise=scope.order > 0 or draw(rarely(3))))
+    layer = draw(layers(scope, depthwise=scope.order > 0 or draw(st.booleans())))
     data_format, filter_format = draw(st.sampled_from(["NCHW", "NHWC"])), draw(st.sampled_from(["KCHW", "KHWC"]))
     x_shape, out_shape = (_in_format(shape, data_format) for shape in (layer.x_shape, layer.out_shape))
     operands = [arrays(x_shape, scope.dtype, _x_values(scope)), arrays(out_shape, scope.dtype)]

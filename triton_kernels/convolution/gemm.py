@@ -86,7 +86,7 @@ def filter_candidates(problem: FilterGradient) -> list[Config]:
     row, dtype = min(width, 3), problem.x.dtype
     is_vectorised = problem.channels_last and math.gcd(problem.x.shape[1], problem.grad.shape[1]) % 4 == 0
     if dtype == torch.float64 or (dtype == torch.float32 and not problem.allow_tf32):  # no tensor cores
-        tiles = [(1, 32, 32, 4), (row, 16, 32, 4)]
+        tiles = [(1, 128 // dtype.itemsize, 32, 4), (row, 16, 32, 4)]
     elif not is_vectorised:  # Single loads take more registers.
         tiles = [(row, 32, 32, 4), (min(height * width, 9), 64, 32, 4), (row, 64, 32, 2)]
     elif dtype == torch.float32:
