@@ -34,6 +34,7 @@ def _speed_ups(rows: Sequence[Row]) -> Figure:
     axes.set(
         xscale="log", ylim=(len(groups) - 0.5, -0.5), xlabel="speed-up over the better PyTorch peer, in device time"
     )
+    axes.set_xlim(min(0.48, axes.get_xlim()[0]), max(2.1, axes.get_xlim()[1]))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -44,14 +45,14 @@ def _speed_ups(rows: Sequence[Row]) -> Figure:
 
 def _bandwidths(rows: Sequence[Row]) -> Figure:
     families = list(dict.fromkeys(row["family"] for row in rows))
+    rows = sorted(rows, key=lambda row: row["bytes"])
     columns = min(3, len(families))
     lines = -(-len(families) // columns)
     figure = Figure((max(6, 3.6 * columns), 1 + 2.6 * lines), layout="constrained")
-    panels = figure.subplots(lines, columns, sharey=True, squeeze=False).flatten()
+    panels = figure.subplots(lines, columns, sharex=True, sharey=True, squeeze=False).flatten()
     for axes, family in zip(panels, families, strict=False):
-        mine = sorted((row for row in rows if row["family"] == family), key=lambda row: row["bytes"])
         for variant, (name, color, marker) in {"copy": ("plain copy", "black", ""), **SERIES}.items():
-            timed = [row for row in mine if row.get(f"{variant}_device_us")]
+            timed = [row for row in rows if row.get(f"{variant}_device_us") and (not marker or row["family"] == family)]
             points = (
                 [row["bytes"] / 1e6 for row in timed],
                 [row["bytes"] / row[f"{variant}_device_us"] / 1e3 for row in timed],
@@ -59,7 +60,9 @@ def _bandwidths(rows: Sequence[Row]) -> Figure:
             axes.plot(*points, marker or "--", color=color, label=name, markersize=4, linewidth=1, alpha=0.7)
         axes.set_title(family, parse_math=False)
         axes.set_xscale("log")
+        axes.set_xlim(rows[0]["bytes"] / 4e6, rows[-1]["bytes"] / 0.25e6)
         axes.set_xlabel("MB that must be moved")
+        axes.tick_params(labelbottom=True)
         axes.grid(alpha=0.3)
     for axes in panels[len(families) :]:
         axes.set_visible(False)

@@ -114,7 +114,8 @@ class OperatorSubject:
         wanted = {"forward": (), "input_grad": (0,), "filter_grad": (1,)}.get(phase, range(len(data[0])))
         inputs = [nn.Parameter(tensor, requires_grad=index in wanted) for index, tensor in enumerate(data[0])]
         grads = [tensor.detach().requires_grad_(phase == "second") for tensor in data[1]]
-        function, leaves = self._function(variant, inputs), [inputs[index] for index in wanted]
+        function = self._function(variant, inputs)
+        leaves: list[Tensor] = [inputs[index] for index in wanted]
         if phase == "forward":
             return lambda: as_tuple(function(*inputs))
         if phase == "step":
@@ -125,7 +126,7 @@ class OperatorSubject:
                 torch.autograd.grad(outs, leaves, grads, create_graph=True),
                 [*leaves[:2], *grads],
                 data[2],
-            )  # type: ignore[assignment]
+            )
         return lambda: torch.autograd.grad(outs, leaves, grads, retain_graph=True)
 
     def check(self) -> None:

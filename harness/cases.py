@@ -84,10 +84,9 @@ class Array:
             return np.asarray(signs * 2 ** random.uniform(math.log2(info.tiny * info.eps), math.log2(info.max), shape))
         numbers = signs * 2 ** random.uniform(-2, 2, shape)
         if self.values == "special":
-            rate = min(0.25, 3 / max(1, math.prod(shape)))
-            numbers = np.where(
-                random.random(shape) < rate, random.choice([0, -0.0, np.inf, -np.inf, np.nan], shape), numbers
-            )
+            is_special = np.asarray(random.random(shape) < min(0.25, 2 / max(1, math.prod(shape))))
+            is_special.reshape(-1)[:: 1 if random.random() < 0.5 else -1][:1] = True  # Faults gather at the edges.
+            numbers = np.where(is_special, random.choice([0, -0.0, np.inf, -np.inf, np.nan], shape), numbers)
         return np.asarray(numbers)
 
 

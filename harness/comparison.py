@@ -138,17 +138,17 @@ def _compare_all(entry: Entry, case: Case, results: Sequence[Any], arguments: li
     order = len(arguments) - 1
     last = max(index for index, value in enumerate(arguments[-1]) if value is not None)
 
-    def evaluate(change: Callable[[Any, bool], Any]) -> tuple[Any, ...]:
-        changed = [
-            [v if v is None else change(v, group is arguments[-1] and index == last) for index, v in enumerate(group)]
-            for group in arguments
-        ]
+    @functools.cache
+    def evaluate(change: Callable[[Any], Any], sign: int) -> tuple[Any, ...]:
+        changed = [[value if value is None else change(value) for value in group] for group in arguments]
+        if sign < 0:
+            changed[-1][last] = -changed[-1][last]
         if order == 0:
             return as_tuple(entry.reference(*changed[0], **case.options))
         derivative: Any = entry.gradient if order == 1 else entry.second_gradient
         return as_tuple(derivative(*changed, **case.options))
 
-    wanted = evaluate(lambda value, _: value)
+    wanted = evaluate(lambda value: value, 1)
     if len(results) != len(wanted):
         raise Mismatch(f"there are {len(results)} results, and the reference has {len(wanted)}")
     tolerance = entry.tolerance(case, order) if callable(entry.tolerance) else entry.tolerance
@@ -156,7 +156,7 @@ def _compare_all(entry: Entry, case: Case, results: Sequence[Any], arguments: li
     for index, (got, want) in enumerate(zip(results, wanted, strict=True)):
         if got is not None:
             name = f"{('result', 'gradient', 'second gradient')[order]} {index}"
-            again = functools.partial(lambda change, index: np.asarray(evaluate(change)[index]), index=index)
+            again = functools.partial(lambda index, *how: np.asarray(evaluate(*how)[index]), index)
             worst = max(worst, compare(name, got, np.asarray(want), tolerance, again))
     return worst
 

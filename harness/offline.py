@@ -31,7 +31,7 @@ def tensor_bytes(values: Any) -> int:
     return sum(sizes.values())
 
 
-def _touched_bytes(launch: Launch, tensors: list[Any]) -> int:
+def _touched_bytes(launch: Launch, tensors: tuple[Any, ...]) -> int:
     """Each tensor counts once and whole, except that a copy reads no more from a source than it writes."""
     if launch.kernel is not assemble_kernel:
         return tensor_bytes(tensors)
@@ -81,13 +81,13 @@ def compiling_for(capability: int) -> Iterator[list[Compiled]]:
     compiled: list[Compiled] = []
 
     def compile_only(launch: Launch, values: list[Any]) -> None:
-        tensors = [fetch(values) for fetch in launch.fetchers]
+        tensors = launch.tensors_of(values)
         compiled.append(Compiled(launch.compile(tensors), launch.grid, _touched_bytes(launch, tensors)))
 
     with (
         compat.offline_target(capability),
         mock.patch.object(routing, "on_gpu", lambda tensor: True),
         mock.patch.object(torch_compat, "are_plain", torch_compat.has_plain_types),
-        mock.patch.object(Launch, "__call__", compile_only),
+        mock.patch.object(Launch, "run", compile_only),
     ):
         yield compiled

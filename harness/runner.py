@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from tilegrad.harness.cases import Case
 from tilegrad.harness.catalogue import CATALOGUE
-from tilegrad.harness.comparison import Mismatch, check_case, default_device
+from tilegrad.harness.comparison import Mismatch, Outcome, check_case, default_device
 from tilegrad.harness.entry import Entry, Scope
 from tilegrad.triton_kernels.compat import INTERPRETING
 
+ROUND = 8  # examples from one seed; in a longer run Hypothesis mostly varies cases that it has already tried
 MAX_SHRINK_RUNS = 150  # Each may be a compile.
 
 
@@ -43,53 +44,65 @@ def _reproduction(entry: Entry, case: Case, order: int, device: str) -> str:
     return "\n".join("    " + line for line in lines)
 
 
+class _Property:
+    """The test that Hypothesis calls. It keeps the report as it goes."""
+
+    def __init__(self, entry: Entry, report: Report, device: str, route: str) -> None:
+        self.entry, self.report, self.device, self.route = entry, report, device, route
+        self.failures: dict[str, str] = {}
+        self.shrink_runs = 0
+
+    def holds(self, salt: int, case: Case) -> None:
+        if salt == 0:  # Hypothesis always starts with the simplest case, which would waste one of a few examples.
+            return
+        self.shrink_runs += bool(self.failures)
+        if repr(case) not in self.failures and self.shrink_runs <= MAX_SHRINK_RUNS:
+            outcome = self._check(case)
+            # An empty case has been checked, but it does not use up an example.
+            hypothesis.assume(outcome is None or outcome.launches or self.route != "triton")
+        if repr(case) in self.failures:
+            self.report.failure = self.failures[repr(case)]  # Hypothesis ends on the smallest.
+            raise Mismatch
+
+    def _check(self, case: Case) -> Outcome | None:
+        report = self.report
+        report.cases += not self.failures
+        try:
+            outcome = check_case(self.entry, case, report.order, self.device, self.route)
+        except Exception as error:  # A kernel that does not compile or launch has failed too.
+            what = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+            code = _reproduction(self.entry, case, report.order, self.device)
+            self.failures[repr(case)] = f"{what}\nTo reproduce:\n{code}"
+            return None
+        report.launches = dict(Counter(report.launches) + Counter(outcome.launches))
+        report.worst = max(report.worst, outcome.worst)
+        return outcome
+
+
 def run_property(
     entry: Entry, order: int, dtype: str, examples: int, seed: int, device: str, route: str = "triton"
 ) -> Report:
-    report, launches = Report(entry.name, order, dtype), Counter[str]()
-    failures: dict[str, str] = {}
-    shrink_runs = 0
-
-    @hypothesis.seed(zlib.crc32(f"{seed} {entry.name} {order} {dtype}".encode()))
-    @hypothesis.settings(
-        max_examples=examples + 1,
-        deadline=None,
-        database=None,
-        derandomize=False,
-        phases=(Phase.generate, Phase.shrink),
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
-    @hypothesis.given(
-        st.integers(0, 2**32), entry.cases(Scope(dtype, order, large=device != "cpu" and not INTERPRETING))
-    )
-    def holds(salt: int, case: Case) -> None:
-        nonlocal shrink_runs
-        if salt == 0:  # Hypothesis always starts with the simplest case, which would waste one of a few examples.
-            return
-        shrink_runs += bool(failures)
-        if repr(case) not in failures and shrink_runs <= MAX_SHRINK_RUNS:
-            report.cases += not failures
-            outcome = None
-            try:
-                outcome = check_case(entry, case, order, device, route)
-                launches.update(outcome.launches)
-                report.worst = max(report.worst, outcome.worst)
-            except Exception as error:  # A kernel that does not compile or launch has failed too.
-                what = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
-                failures[repr(case)] = f"{what}\nTo reproduce:\n{_reproduction(entry, case, order, device)}"
-            # An empty case has been checked, but it does not use up an example.
-            hypothesis.assume(outcome is None or outcome.launches or route != "triton")
-        if repr(case) in failures:
-            report.failure = failures[repr(case)]  # Hypothesis ends on the smallest.
-            raise Mismatch
-
-    with contextlib.suppress(Mismatch, hypothesis.errors.Unsatisfiable):
-        holds()
-    report.launches = dict(launches)
-    if not launches and not report.failure and route == "triton":
-        report.failure = "no Triton kernel was launched, so nothing was proved"
+    report = Report(entry.name, order, dtype)
+    checker = _Property(entry, report, device, route)
+    cases = entry.cases(Scope(dtype, order, large=device != "cpu" and not INTERPRETING))
+    for done in range(0, examples, ROUND):
+        settings = hypothesis.settings(
+            max_examples=min(ROUND, examples - done) + 1,
+            deadline=None,
+            database=None,
+            derandomize=False,
+            phases=(Phase.generate, Phase.shrink),
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+            verbosity=Verbosity.quiet,
+        )
+        test = hypothesis.given(st.integers(0, 2**32), cases)(lambda salt, case: checker.holds(salt, case))
+        with contextlib.suppress(Mismatch, hypothesis.errors.Unsatisfiable):
+            hypothesis.seed(zlib.crc32(f"{seed} {entry.name} {order} {dtype} {done}".encode()))(settings(test))()
+        if not report.launches and not report.failure and route == "triton":
+            report.failure = "no Triton kernel was launched, so nothing was proved"
+        if report.failure:
+            break
     return report
 
 

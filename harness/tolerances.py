@@ -9,9 +9,9 @@ import torch
 
 from tilegrad.triton_kernels.primitives import accumulator
 
-# Evaluates the same result of the reference again, with a function applied to each of its arguments. That function
-# also learns whether the argument is the last.
-Reevaluate = Callable[[Callable[[Any, bool], Any]], np.ndarray]
+# Evaluates the same result of the reference again, with a function applied to each of its arguments, and with the last
+# of them times a sign.
+Reevaluate = Callable[[Callable[[Any], Any], int], np.ndarray]
 
 
 class Tolerance(Protocol):
@@ -65,9 +65,7 @@ class SumOfMagnitudes:
 
     def bound(self, want: np.ndarray, dtype: torch.dtype, reevaluate: Reevaluate) -> Any:
         def largest(change: Callable[[Any], Any]) -> np.ndarray:
-            plain = reevaluate(lambda value, _: change(value))
-            opposed = reevaluate(lambda value, is_last: -change(value) if is_last else change(value))
-            return np.fmax(np.abs(plain), np.abs(opposed))
+            return np.fmax(np.abs(reevaluate(change, 1)), np.abs(reevaluate(change, -1)))
 
         magnitude, terms = largest(np.abs), largest(np.ones_like)
         earlier = (self.roundings + 2 * np.sqrt(terms)) * _roundoff(dtype) * magnitude

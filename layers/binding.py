@@ -19,6 +19,7 @@ from tilegrad.triton_kernels.layout import Layout, layout_of
 Results = tuple[Any, ...]  # tensors, with None for those not needed
 
 ONE: Needs = (True,)
+CHEAP_ELEMENTS = 2**20
 _WITHOUT_KERNELS = Route("torch")
 _library = torch.library.Library("tilegrad", "DEF")
 
@@ -97,6 +98,18 @@ def wanted(ctx: Any) -> Needs:
         return needs
     nodes = iter([node for node, _ in ctx.next_functions if node is not None])
     return tuple([need and compat.engine_wants(next(nodes)) for need in needs])
+
+
+def worth_computing(ctx: Any, grad: torch.Tensor) -> Needs:
+    """`wanted`, for a memory-bound gradient. If that is small, "auto" computes a spare one sooner than it could ask."""
+    if (
+        ctx.route.backend == "auto"
+        and not ctx.route.registered
+        and routing.on_gpu(grad)
+        and grad.numel() < CHEAP_ELEMENTS
+    ):
+        return ctx.needs_input_grad[1:]
+    return wanted(ctx)
 
 
 def as_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -17,9 +17,9 @@ from tilegrad.triton_kernels.launch import MAX_PLANS, Plan, on_clear, signature_
 from tilegrad.triton_kernels.layout import layout_of
 from tilegrad.triton_kernels.primitives import FLOATS
 
-# Host time that this layer costs over `nn.Conv2d`: in a training step, as measured beside an H100, and in a forward
-# pass alone, taken as a third of that.
-TRAINING_OVERHEAD_US = 150
+# Host time that this layer is taken to cost over `nn.Conv2d`. Beside an H100, a Function with no checks at all cost a
+# training step 150 us; the rest, and the figure for a forward pass alone, are estimates.
+TRAINING_OVERHEAD_US = 200
 INFERENCE_OVERHEAD_US = 50
 
 _savings: dict[tuple[Any, ...], tuple[float, float]] = {}
@@ -52,10 +52,12 @@ class Conv2d(nn.Conv2d):
             return True
         if is_dynamo_compiling():
             return False
+        if not compat.has_plain_types((x,)):
+            return True
         key = x.shape, x.stride(), computed_in(x), x.device, weight.shape, self.stride, self.padding, self.dilation
         try:
             forward, step = _savings[key]
-        except TypeError:  # symbolic sizes
+        except TypeError:  # A setting has been replaced by a list.
             return True
         except KeyError:
             if len(_savings) >= MAX_PLANS:

@@ -18,7 +18,7 @@ from tilegrad.layers.arguments import (
     remembered,
 )
 from tilegrad.layers.binding import ONE
-from tilegrad.layers.convolution_ops import CONVOLUTION, GRADIENTS, ONLY_FILTER
+from tilegrad.layers.convolution_ops import CONVOLUTION, GRADIENTS, ONLY_FILTER, evenly_padded
 from tilegrad.layers.routing import state
 from tilegrad.triton_kernels.convolution.geometry import Geometry
 from tilegrad.triton_kernels.layout import Ints, cdiv, permuted
@@ -33,6 +33,8 @@ TO_CHANNELS_FIRST, TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 def _hashable(name: str, value: Any) -> Any:
     """An integer or a tuple of them. Tensors and lists can change, so they cannot be keys of a cache."""
     if type(value) is int or isinstance(value, str):
+        return value
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:  # what a module holds
         return value
     return (
         integers(name, value)
@@ -133,19 +135,14 @@ def conv2d(
     dtype = _checked_dtype(x, weight=weight, bias=bias)
     if x.dtype != dtype:
         x = x.to(dtype)
-    if weight.dtype != dtype and not _reads_in_place(weight):
-        weight = weight.to(dtype)
+    # A converted layer may step aside in only one of a checkpoint's two passes, so there we save what ATen saves.
+    is_checkpointed = not is_dynamo_compiling() and compat.has_saved_tensor_hooks()
+    if is_checkpointed:
+        x, (rows, columns) = evenly_padded(geometry, x)
+        geometry = geometry._replace(top=rows, bottom=rows, left=columns, right=columns)
+    if weight.dtype != dtype and (is_checkpointed or weight.shape[1] > 1 or weight.dtype != torch.float32):
+        weight = weight.to(dtype)  # Otherwise the depthwise kernels read it in place.
     return CONVOLUTION(state.route, geometry, ONE, x, weight, bias)[0]
-
-
-def _reads_in_place(weight: Tensor) -> bool:
-    """Whether a filter may skip autocast's cast.
-
-    Under checkpointing it may not: a converted layer can step aside in only one of the two passes, so what is saved
-    has to be what ATen saves.
-    """
-    is_depthwise = weight.shape[1] == 1 and weight.dtype == torch.float32
-    return is_depthwise and (is_dynamo_compiling() or not compat.has_saved_tensor_hooks())
 
 
 def conv2d_grad_filter_shape(filter_shape: Sequence[int], filter_format: str = "KCHW") -> Ints:

@@ -28,7 +28,7 @@ def filter_settings(geometry: Geometry, dtype: torch.dtype, weight: Tensor) -> F
     return FilterSettings(geometry, may_round and torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
-def _symmetric(geometry: Geometry, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
+def evenly_padded(geometry: Geometry, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
     """ATen pads both sides alike, so `x` gets the rest of the padding first."""
     rows, columns = min(geometry.top, geometry.bottom), min(geometry.left, geometry.right)
     rest = geometry.left - columns, geometry.right - columns, geometry.top - rows, geometry.bottom - rows
@@ -52,7 +52,7 @@ class Convolution(_ConvolutionOperator):
     planner = plan_forward
 
     def formula(self, geometry: Geometry, needs: Needs, x: Tensor, weight: Tensor, bias: Tensor | None) -> Results:  # type: ignore[override]
-        padded, padding = _symmetric(geometry, x)
+        padded, padding = evenly_padded(geometry, x)
         weight, bias = _like(weight, x), _like(bias, x)
         return (F.conv2d(padded, weight, bias, geometry.strides, padding, geometry.dilations, geometry.groups),)
 
@@ -80,7 +80,7 @@ class ConvolutionGradients(_ConvolutionOperator):
     def formula(self, geometry: Geometry, needs: Needs, grad: Tensor, x: Tensor, weight: Tensor) -> Results:  # type: ignore[override]
         dx = dw = dbias = None
         if needs[0] or needs[1]:
-            padded, padding = _symmetric(geometry, x)
+            padded, padding = evenly_padded(geometry, x)
             settings = geometry.strides, padding, geometry.dilations, False, (0, 0), geometry.groups
             mask = needs[0], needs[1], False
             dx, dw, _ = torch.ops.aten.convolution_backward(

@@ -139,7 +139,9 @@ def _reshaped(value: Any, shape: Ints) -> Any:
 def divide(x: Tensor | float, y: Tensor | float, *, axis: int = -1, rounding_mode: str | None = None) -> Tensor:
     """`torch.div`, with both gradients from one pass. `axis` says where the operand of lower rank starts."""
     (x, x_kind), (y, y_kind) = _operand("x", x), _operand("y", y)
-    division = _division(x_kind, y_kind, integer("axis", axis), rounding_mode, torch.get_default_dtype())
+    division = _division(
+        x_kind, y_kind, axis if type(axis) is int else integer("axis", axis), rounding_mode, torch.get_default_dtype()
+    )
     if not division.dtypes[0].is_floating_point:
         x, y = _in_range("x", x, division.dtypes[0]), _in_range("y", y, division.dtypes[0])
         if 0 not in division.shapes[0]:

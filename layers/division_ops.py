@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegrad.layers.binding import ONE, Operator, Results, wanted
+from tilegrad.layers.binding import ONE, Operator, Results, wanted, worth_computing
 from tilegrad.layers.routing import Route
 from tilegrad.triton_kernels.division import planning
 from tilegrad.triton_kernels.division.planning import Division
 from tilegrad.triton_kernels.launch import Needs
+from tilegrad.triton_kernels.layout import with_item
 from tilegrad.triton_kernels.primitives import accumulator
 
 Divider = Callable[[Any, Any], Tensor]
@@ -57,13 +58,17 @@ def _finished(division: Division, needs: Needs, terms: Sequence[Any]) -> Results
     return tuple(results)
 
 
-def _split_numbers(ctx: Any, *operands: Any) -> None:
-    ctx.numbers = [None if isinstance(operand, Tensor) else operand for operand in operands]
-    ctx.save_for_backward(*[operand if isinstance(operand, Tensor) else None for operand in operands])
+def _save(ctx: Any, *operands: Any) -> None:
+    """Saves the operands. One of them may be a number, which autograd would refuse."""
+    ctx.number = None
+    for slot, operand in enumerate(operands):
+        if not (operand is None or isinstance(operand, Tensor)):
+            ctx.number, operands = (slot, operand), with_item(operands, slot, None)
+    ctx.save_for_backward(*operands)
 
 
-def _saved(ctx: Any) -> list[Any]:
-    return [number if tensor is None else tensor for tensor, number in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
+def _saved(ctx: Any) -> Sequence[Any]:
+    return ctx.saved_tensors if ctx.number is None else with_item(ctx.saved_tensors, *ctx.number)
 
 
 class Divide(Operator):
@@ -84,10 +89,10 @@ class Divide(Operator):
     def save(self, ctx: Any, x: Any, y: Any) -> None:  # type: ignore[override]
         """What ATen saves, in its order. Saving the quotient would forbid editing it in place."""
         if ctx.attrs.rounding_mode is None:
-            _split_numbers(ctx, y, x if ctx.needs_input_grad[2] else None)
+            _save(ctx, y, x if ctx.needs_input_grad[2] else None)
 
     def backward(self, ctx: Any, grad: Tensor) -> Results:  # type: ignore[override]
-        division, needs = ctx.attrs, wanted(ctx)
+        division, needs = ctx.attrs, worth_computing(ctx, grad)
         if division.rounding_mode is not None:
             layouts = zip(needs, division.shapes[1:], division.dtypes[1:], strict=True)
             return tuple([grad.new_zeros(shape, dtype=dtype) if need else None for need, shape, dtype in layouts])
@@ -113,7 +118,7 @@ class Gradients(Operator):
         return _finished(division, needs, (None, dx, dy))
 
     def save(self, ctx: Any, *operands: Any) -> None:
-        _split_numbers(ctx, *operands)
+        _save(ctx, *operands)
 
     def backward(self, ctx: Any, _: None, ddx: Tensor | None, ddy: Tensor | None) -> Results:  # type: ignore[override]
         needs_grad, needs_x, needs_y = wanted(ctx)
@@ -131,7 +136,7 @@ class Recomputed(Operator):
         return _finished(division, needs, self.terms(_divide, *_widened(division, operands)))
 
     def save(self, ctx: Any, *operands: Any) -> None:
-        _split_numbers(ctx, *operands)
+        _save(ctx, *operands)
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> Results:
         needs, create_graph = wanted(ctx), torch.is_grad_enabled()

@@ -10,7 +10,7 @@ from tilegrad.layers import routing, scripted
 from tilegrad.layers.arguments import integer, integers, is_channels_last_format, positive
 from tilegrad.layers.division import check_rounding_mode, divide
 from tilegrad.layers.shuffle import cat_shuffle, channel_shuffle, pixel_shuffle, pixel_unshuffle
-from tilegrad.layers.slicing import slice, take_slices
+from tilegrad.layers.slicing import take_slice, take_slices
 from tilegrad.layers.windows import bounds_of, indices_of
 
 # A Python autograd node costs more host time than ATen's. Shuffling fewer elements cannot save that on the device.
@@ -138,22 +138,18 @@ class Slice(nn.Module):
         view: bool = False,
     ) -> None:
         super().__init__()
-        bounds = bounds_of(axes, starts, ends, steps)
-        self.axes, self.starts = tuple(bound[0] for bound in bounds), tuple(bound[1] for bound in bounds)
-        self.ends, self.steps = tuple(bound[2] for bound in bounds), tuple(bound[3] for bound in bounds)
+        self._bounds = bounds_of(axes, starts, ends, steps)
         self.decrease_axes, self.view = list(integers("decrease_axes", decrease_axes)), bool(view)
-        self._script = [scripted.slice_step(*bound) for bound in bounds]
+        self._script = [scripted.slice_step(*bound) for bound in self._bounds]
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return scripted.index(x, self._script, self.view).squeeze(self.decrease_axes)
         else:
-            return slice(
-                x, self.axes, self.starts, self.ends, self.steps, decrease_axes=self.decrease_axes, view=self.view
-            )
+            return take_slice(x, self._bounds, tuple(self.decrease_axes), self.view)
 
     def extra_repr(self) -> str:
-        window = f"axes={self.axes}, starts={self.starts}, ends={self.ends}, steps={self.steps}"
+        window = ", ".join(f"axis {axis}: {start}:{end}:{step}" for axis, start, end, step in self._bounds)
         return f"{window}, decrease_axes={self.decrease_axes}, view={self.view}"
 
 

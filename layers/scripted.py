@@ -10,7 +10,8 @@ SLICE, SELECT, NEW = range(3)
 
 def channel_shuffle(x: Tensor, groups: int, channels_last: bool) -> Tensor:
     axis = x.dim() - 1 if channels_last else 1
-    return x.unflatten(axis, [groups, x.size(axis) // groups]).transpose(axis, axis + 1).clone().flatten(axis, axis + 1)
+    moved = x.unflatten(axis, [groups, x.size(axis) // groups]).transpose(axis, axis + 1)
+    return moved.clone(memory_format=torch.contiguous_format).flatten(axis, axis + 1)
 
 
 def pixel_shuffle(x: Tensor, factor: int, channels_last: bool, inverse: bool) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilegrad.layers.arguments import check_beside, check_tensor, is_channels_last_format, positive, remembered
-from tilegrad.layers.binding import ONE, Operator, RegisteredOperator, Results, present, wanted
+from tilegrad.layers.binding import ONE, Operator, RegisteredOperator, Results, present, worth_computing
 from tilegrad.layers.routing import state
 from tilegrad.triton_kernels.launch import Needs
 from tilegrad.triton_kernels.layout import Ints, Layout, permuted, with_item
@@ -58,7 +58,12 @@ class CatAndShuffle(RegisteredOperator):
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> Results:
         channels, chunks, channels_last, inverse = ctx.attrs
-        return self(ctx.route, Weave(channels, chunks, channels_last, not inverse), wanted(ctx), *grads)
+        return self(
+            ctx.route,
+            Weave(channels, chunks, channels_last, not inverse),
+            worth_computing(ctx, present(grads)[0]),
+            *grads,
+        )
 
     def pack(self, weave: Weave) -> list[int]:
         return [weave.chunks, int(weave.channels_last), int(weave.inverse), *weave.channels]

@@ -9,7 +9,7 @@ from torch import Tensor
 from tilegrad.layers.arguments import check_beside, check_tensor, integer, integers, shape_of
 from tilegrad.layers.binding import ONE, Operator, Results, allocate, present, wanted
 from tilegrad.layers.routing import Route, state
-from tilegrad.layers.windows import Index, bounds_of, indices_of, many_windows, one_window, window_of_gradient
+from tilegrad.layers.windows import Bounds, Index, bounds_of, indices_of, many_windows, one_window, window_of_gradient
 from tilegrad.triton_kernels.launch import Needs
 from tilegrad.triton_kernels.layout import Ints, with_item
 from tilegrad.triton_kernels.primitives import accumulator
@@ -149,9 +149,13 @@ def slice(
     view: bool = False,
 ) -> Tensor:
     """`x[start:end:step]` along each of `axes`, by Python's rules, as a new tensor unless `view` is set."""
+    return take_slice(x, bounds_of(axes, starts, ends, steps), integers("decrease_axes", decrease_axes), bool(view))
+
+
+def take_slice(x: Tensor, bounds: Bounds, decrease_axes: Ints, view: bool) -> Tensor:
+    """`slice`, for bounds that `bounds_of` has already checked."""
     check_tensor("x", x)
-    bounds, decreased = bounds_of(axes, starts, ends, steps), integers("decrease_axes", decrease_axes)
-    return TAKE(state.route, one_window(x.shape, x.stride(), bounds, decreased, bool(view)), ONE, x)[0]
+    return TAKE(state.route, one_window(x.shape, x.stride(), bounds, decrease_axes, view), ONE, x)[0]
 
 
 def slices(x: Tensor, indices: Sequence[Any], *, cat_dim: int | None = None, view: bool = False) -> Any:

@@ -38,8 +38,8 @@ class WithDivisor(nn.Module):
         return self.layer(x, x.square() + 1)
 
 
-def _convolutions(groups, **options):
-    stock = nn.Conv2d(4, 4, 3, groups=groups, device=DEVICE, **options)
+def _convolutions(groups, size=3, **options):
+    stock = nn.Conv2d(4, 4, size, groups=groups, device=DEVICE, **options)
     ours = copy.deepcopy(stock)
     ours.__class__ = layers.Conv2d
     return ours, stock
@@ -64,6 +64,7 @@ PAIRS = {
     ),
     "Divide": lambda: (WithDivisor(), Plain(lambda x: x / (x.square() + 1))),
     "Conv2d": lambda: _convolutions(4, padding=1),
+    "Conv2d, uneven padding": lambda: _convolutions(4, size=(2, 3), padding="same"),
     "Conv2d, grouped": lambda: _convolutions(2, stride=2),
 }
 

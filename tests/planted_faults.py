@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = 150
+EXAMPLES = 400
 
 
 class Fault(NamedTuple):
@@ -31,38 +31,126 @@ TERMS, DIVIDE = "triton_kernels/division/terms.py", "triton_kernels/division/ker
 CONV = "triton_kernels/convolution/"
 SLIDING, BANDED = CONV + "sliding_kernels.py", CONV + "banded_kernels.py"
 
-# fmt: off
 FAULTS = [
     Fault("wrong inverse", "layers/shuffle.py", "pixels, not inverse)", "pixels, inverse)", "channel_shuffle", 1),
-    Fault("swapped pixel axes", "triton_kernels/shuffle.py", "[(row, 1), (column, 1)]", "[(column, 1), (row, 1)]", "pixel_unshuffle", 0),
-    Fault("dropped tail", "triton_kernels/assembly/planning.py", "(cdiv(elements, block),)", "(max(1, elements // block),)", "channel_shuffle", 0),
-    Fault("store past the end", MOVE, "value, live[:, None])", "value, (vector <= read(job.vectors, INDEX))[:, None])", "slice", 0),
+    Fault(
+        "swapped pixel axes",
+        "triton_kernels/shuffle.py",
+        "[(row, 1), (column, 1)]",
+        "[(column, 1), (row, 1)]",
+        "pixel_unshuffle",
+        0,
+    ),
+    Fault(
+        "dropped tail",
+        "triton_kernels/assembly/planning.py",
+        "(cdiv(elements, block),)",
+        "(max(1, elements // block),)",
+        "channel_shuffle",
+        0,
+    ),
+    Fault(
+        "store past the end",
+        MOVE,
+        "value, live[:, None])",
+        "value, (vector <= read(job.vectors, INDEX))[:, None])",
+        "slice",
+        0,
+    ),
     Fault("ignored step", MOVE, " & (index * step == distance)", "", "slice_grad", 0),
     Fault("overlaps overwrite", "triton_kernels/slicing.py", "add=True", "add=False", "slices", 1),
     Fault("negative step not turned round", PIECES, "* stride, -stride", "* stride, stride * 0", "slice_grad", 0),
-    Fault("ignored stride", PIECES, "piece.source and piece.strides[-1] != 1", "piece.source and piece.strides[-1] == 0", "slice", 0),
-    Fault("gapped axes merged", PIECES, "piece.strides[outer] == piece.strides[outer + 1] * inner_size", "piece.strides[outer] >= piece.strides[outer + 1] * inner_size", "channel_shuffle", 0),
-    Fault("32-bit offset", "triton_kernels/launch.py", "return tl.int64", "return tl.int32", "slice_scatter", 0, "int8"),
+    Fault(
+        "ignored stride",
+        PIECES,
+        "piece.source and piece.strides[-1] != 1",
+        "piece.source and piece.strides[-1] == 0",
+        "slice",
+        0,
+    ),
+    Fault(
+        "gapped axes merged",
+        PIECES,
+        "piece.strides[outer] == piece.strides[outer + 1] * inner_size",
+        "piece.strides[outer] >= piece.strides[outer + 1] * inner_size",
+        "channel_shuffle",
+        0,
+    ),
+    Fault(
+        "32-bit offset",
+        "triton_kernels/launch.py",
+        "return tl.int64 if",
+        "return tl.int32 if",
+        "slice_scatter",
+        0,
+        "int8",
+    ),
     Fault("misplaced chunk", "triton_kernels/shuffle.py", "taken.start * source.strides[axis]", "0", "cat_shuffle", 0),
     Fault("wrong sign", TERMS, "return dx, dx, _negated(dy)", "return dx, dx, dy", "divide", 1),
-    Fault("missing broadcast sum", DIVIDE, "total += tl.where(live, terms[slot], 0)", "total = total * 0 + tl.where(live, terms[slot], 0)", "divide_grad", 0),
-    Fault("masked lanes summed", DIVIDE, "total += tl.where(live, terms[slot], 0)", "total += terms[slot]", "divide", 1),
-    Fault("squared divisor", TERMS, "dy = _product_over_square(grad, x, y)", "dy = _divide(grad * x, y * y)", "divide", 1),
-    Fault("quotient by reciprocal", TERMS, "quotient = tl.div_rn(x, y)", "quotient = x * tl.div_rn(y * 0 + 1, y)", "divide", 0),
+    Fault(
+        "missing broadcast sum",
+        DIVIDE,
+        "total += tl.where(live, terms[slot], 0)",
+        "total = total * 0 + tl.where(live, terms[slot], 0)",
+        "divide_grad",
+        0,
+    ),
+    Fault(
+        "masked lanes summed", DIVIDE, "total += tl.where(live, terms[slot], 0)", "total += terms[slot]", "divide", 1
+    ),
+    Fault(
+        "squared divisor", TERMS, "dy = _product_over_square(grad, x, y)", "dy = _divide(grad * x, y * y)", "divide", 1
+    ),
+    Fault(
+        "quotient by reciprocal",
+        TERMS,
+        "quotient = tl.div_rn(x, y)",
+        "quotient = x * tl.div_rn(y * 0 + 1, y)",
+        "divide",
+        0,
+    ),
     Fault("half of a second derivative", TERMS, "2 * moved - ddx", "moved - ddx", "divide", 2),
     Fault("floor truncates", TERMS, "out = plain - (", "out = plain - 0 * (", "divide", 0, "int32"),
-    Fault("half-precision accumulator", "triton_kernels/reduction.py", "accumulator(out.dtype)", "out.dtype", "conv2d", 1, "float16"),
+    Fault(
+        "half-precision accumulator",
+        "triton_kernels/reduction.py",
+        "accumulator(out.dtype)",
+        "out.dtype",
+        "conv2d",
+        1,
+        "float16",
+    ),
     Fault("dropped split", "triton_kernels/reduction.py", "(split < splits)", "(split < 1)", "conv2d_grad_filter", 0),
     Fault("filter not flipped", CONV + "planning.py", "flipped=True", "flipped=False", "conv2d", 1),
     Fault("right edge not masked", SLIDING, " & (at < src.columns)", "", "conv2d", 0),
-    Fault("zero times NaN", SLIDING, "tl.where(exists, total + product, total)", "total + product", "conv2d_grad_filter", 0),
-    Fault("band spreads NaN", BANDED, "(sums * 0 == 0).to(tl.int32)) == 1", "(sums * 0 == 0).to(tl.int32)) >= 0", "conv2d", 0),
+    Fault(
+        "zero times NaN",
+        SLIDING,
+        "tl.where(exists, total + product, total)",
+        "total + product",
+        "conv2d_grad_filter",
+        0,
+    ),
+    Fault(
+        "band spreads NaN",
+        BANDED,
+        "(sums * 0 == 0).to(tl.int32)) == 1",
+        "(sums * 0 == 0).to(tl.int32)) >= 0",
+        "conv2d",
+        0,
+    ),
     Fault("band off by one", BANDED, "(tap_column >= 0)", "(tap_column > 0)", "conv2d", 0),
     Fault("bias dropped", CONV + "geometry.py", "sums += widen(", "sums += 0 * widen(", "conv2d", 0),
-    Fault("wrong group", CONV + "gemm.py", "(which // stencil.fan_out * group_channels)", "(which // stencil.fan_out * 0)", "conv2d_grad_filter", 0),
+    Fault(
+        "wrong group",
+        CONV + "gemm.py",
+        "(which // stencil.fan_out * group_channels)",
+        "(which // stencil.fan_out * 0)",
+        "conv2d_grad_filter",
+        0,
+    ),
     Fault("ignored dilation", CONV + "direct.py", "index * taps.dilation", "index", "conv2d", 0),
 ]
-# fmt: on
 
 CHECK = """
 import sys

@@ -308,3 +308,19 @@ def test_the_backend_is_local_to_a_thread_and_follows_a_graph_into_backward(laun
     with backend("torch"):
         out.sum().backward()
     assert launches == ["assemble_kernel"] * 2
+
+
+def test_a_compiled_function_follows_the_backend_around_it_and_inside_it(launches):
+    x, weight = sample(), rand(4, 1, 3, 3)
+
+    def inside(x):
+        with backend("triton"):
+            return TF.conv2d(x, weight, groups=4)
+
+    compiled = torch.compile(lambda x: TF.conv2d(x, weight, groups=4), fullgraph=True, backend="aot_eager")
+    for name, count in (("torch", 0), ("triton", 1), ("torch", 1)):
+        with backend(name):
+            compiled(x)
+        assert len(launches) == count
+    torch.compile(inside, backend="aot_eager")(x)
+    assert len(launches) == 2

@@ -1,11 +1,17 @@
 """The private names of PyTorch and Triton that tilegrad relies on still mean what it takes them to."""
 
-import pytest
+from unittest import mock
+
 import torch
+import triton
 from support import rand
 from torch.autograd import forward_ad
+from triton.compiler.compiler import CompiledKernel, LazyDict
 
-from tilegrad.layers import compat
+from tilegrad.layers import compat, routing
+from tilegrad.layers import functional as TF
+from tilegrad.triton_kernels.compat import offline_target, record_launches
+from tilegrad.triton_kernels.launch import clear_caches
 
 
 def test_only_ordinary_tensors_are_plain():
@@ -79,11 +85,6 @@ def test_a_compiled_backward_pass_can_be_repeated():
 
 
 def launch_hook_names():
-    import triton
-    from triton.compiler.compiler import LazyDict
-
-    from tilegrad.triton_kernels.compat import record_launches
-
     with record_launches() as names:
         triton.knobs.runtime.launch_enter_hook(LazyDict({"name": "inside"}))
     triton.knobs.runtime.launch_enter_hook(LazyDict({"name": "outside"}))
@@ -91,5 +92,41 @@ def launch_hook_names():
 
 
 def test_compiled_launches_are_recorded_through_tritons_hook(with_compiler):
-    pytest.importorskip("triton")
     assert with_compiler(launch_hook_names) == ["inside"]
+
+
+def calls_of_the_launcher():
+    """What Triton's launcher is called with by the first launch, by a cached one, and by a cached one with a hook."""
+    x, calls = torch.ones(1, 4, 2), []
+
+    def load_without_a_gpu(compiled):
+        compiled.module, compiled.function, compiled._run = (
+            "module",
+            "function",
+            lambda *arguments: calls.append(arguments),
+        )
+
+    def launch():
+        TF.channel_shuffle(x, 2)
+        return [
+            type(value).__name__ if index in (6, 7, 8, 9, 10) else repr(value)
+            for index, value in enumerate(calls.pop())
+        ]
+
+    clear_caches()
+    with (
+        offline_target(90),
+        mock.patch.object(CompiledKernel, "_init_handles", load_without_a_gpu),
+        mock.patch.object(routing, "on_gpu", lambda tensor: True),
+    ):
+        first, cached = launch(), launch()
+        with record_launches():
+            hooked = launch()
+    clear_caches()
+    return first, cached, hooked
+
+
+def test_a_cached_launch_calls_tritons_launcher_as_triton_does(with_compiler):
+    first, cached, hooked = with_compiler(calls_of_the_launcher)
+    assert hooked == first
+    assert cached == [*first[:6], "NoneType", "NoneType", "NoneType", *first[9:]]

@@ -187,12 +187,12 @@ def variants_over_shapes(name):
     draw, variants = random.Random(0).randint, set()
 
     def note(launch, values):
-        tensors = specialisation(tuple(fetch(values) for fetch in launch.fetchers))
+        tensors = specialisation(launch.tensors_of(values))
         scalars = tuple(specialisation(value) if isinstance(value, tuple) else repr(value) for value in launch.scalars)
         variants.add((launch.kernel, tensors, scalars, repr(launch.options)))
 
     clear_caches()
-    with compiling_for(90), backend("triton"), mock.patch.object(Launch, "__call__", note):
+    with compiling_for(90), backend("triton"), mock.patch.object(Launch, "run", note):
         for _ in range(500):
             x, start = empty(draw(1, 64), 24, 2 * draw(4, 100), 2 * draw(4, 100)), draw(0, 7)
             step(functools.partial(LAYERS[name], start=start), x)

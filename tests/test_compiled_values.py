@@ -26,7 +26,7 @@ def run_time_values(argument):
 @contextlib.contextmanager
 def evaluating_ir():
     def evaluate(launch, values):
-        tensors = [fetch(values) for fetch in launch.fetchers]
+        tensors = launch.tensors_of(values)
         compiled = launch.compile(tensors)
         arguments = zip((*tensors, *launch.scalars), launch.kernel.params, strict=True)
         flat = run_time_values(tuple(argument for argument, parameter in arguments if not parameter.is_constexpr))
@@ -34,7 +34,7 @@ def evaluating_ir():
         ttir.run(compiled.asm["ttir"], launch.grid, flat)
 
     clear_caches()
-    with compiling_for(90), mock.patch.object(Launch, "__call__", evaluate):
+    with compiling_for(90), mock.patch.object(Launch, "run", evaluate):
         yield
 
 

@@ -1,6 +1,5 @@
 import copy
 import pickle
-import sys
 
 import pytest
 import torch
@@ -162,5 +161,6 @@ def test_explain_gives_each_layers_route_and_changes_nothing(capsys, kernels):
 
 
 def test_converting_other_models_does_not_import_torchvision():
-    code = "import sys, torch, tilegrad.layers as L; L.convert(torch.nn.Conv2d(2, 2, 1, groups=2)); print('torchvision' in sys.modules)"
-    assert "torchvision" in sys.modules and python("-c", code).stdout.split() == ["False"]
+    code = "import sys, torch, tilegrad.layers as L; L.convert(torch.nn.Linear(1, 1)); print(*sys.modules)"
+    modules = python("-c", code).stdout.split()
+    assert "tilegrad.layers" in modules and "torchvision" not in modules

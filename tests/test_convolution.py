@@ -194,7 +194,6 @@ def test_the_workspace_does_not_grow_with_the_batch():
     ],
 )
 @pytest.mark.parametrize("shape", [(2, 2, 5, 6), (2, 5, 6)], ids=["batch", "unbatched"])
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_the_module_is_a_drop_in(options, shape, each_backend):
     options = {"kernel_size": 3, "groups": 2, "device": DEVICE} | options
     stock, ours, x = nn.Conv2d(2, 4, **options), Conv2d(2, 4, **options), rand(*shape, grad=True)

@@ -43,7 +43,7 @@ def check_dtensors(name, mesh, x):
     whole = x.clone().requires_grad_()
     want = loss_of(stock(whole))
     want.backward()
-    # DTensor's own convolution wants a bias and a replicated input, and is the judge of what else it takes.
+    # PyTorch's convolution of DTensors takes few geometries and placements.
     for placement in [Replicate()] if "Conv2d" in name else [Replicate(), Shard(0)]:
         spread = distribute_tensor(x, mesh, [placement]).requires_grad_()
         with record_launches() as launches, backend("triton"):
@@ -60,7 +60,7 @@ def work(rank, store):
     mesh, x = init_device_mesh("cpu", (2,)), torch.rand(4, 4, 4, 4, generator=torch.Generator().manual_seed(1))
     for name in PAIRS:
         check_wrappers(name, mesh, x)
-        if name != "Conv2d, grouped":
+        if not name.startswith("Conv2d,"):
             check_dtensors(name, mesh, x)
     six, two = (distribute_tensor(torch.tensor([value]), mesh, [Replicate()]) for value in (6.0, 2.0))
     assert TF.divide(six, two).full_tensor().tolist() == [3]

@@ -194,7 +194,8 @@ def test_each_order_of_gradients_is_one_pass_that_allocates_only_results(x_shape
         with guarded_allocations() as guards:
             results = torch.autograd.grad(results, variables, cotangents, create_graph=True)
         assert kernels[0] == "division_kernel" and set(kernels[1:]) <= {"finish_kernel"}
-        assert sum(shape.numel() for _, shape in guards.buffers) < 1.05 * sum(result.numel() for result in results)
+        workspace = sum(shape.numel() for _, shape in guards.buffers) - sum(result.numel() for result in results)
+        assert workspace < 0.05 * grad.numel()
         variables, cotangents = [x, y, grad], [torch.ones_like(result) for result in results]
 
 

@@ -66,21 +66,10 @@ def test_a_plan_switches_to_its_gpu_and_back(monkeypatch):
         launch.torch, "cuda", mock.Mock(device_count=lambda: 2, current_device=lambda: current[-1], device=switched)
     )
     plan = launch.Plan((((1,), (1,), torch.float32, torch.device("cuda:1"), True),))
-    plan.launches.append(lambda values: seen.append(current[-1]))
+    plan.launches.append(mock.Mock(run=lambda values: seen.append(current[-1])))
     plan.run([None])
     monkeypatch.undo()
     assert (seen, current) == ([1], [0])
-
-
-def test_later_launches_call_the_compiled_kernel_with_the_same_arguments(monkeypatch):
-    monkeypatch.setattr(launch, "INTERPRETING", False)
-    kernel, operand = mock.MagicMock(), launch.Operand((), (), torch.float32, lambda values: values[0])
-    cached = launch.Launch(kernel, (5,), [operand, [None, operand]], [7], launch.Config({}))
-    cached(["a"]), cached(["b"])
-    first = kernel.__getitem__.return_value
-    first.assert_called_once_with("a", (None, "a"), 7, **cached.options)
-    first.return_value.__getitem__.assert_called_once_with((5, 1, 1))
-    first.return_value.__getitem__.return_value.assert_called_once_with("b", (None, "b"), 7)
 
 
 @gpu

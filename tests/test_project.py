@@ -21,7 +21,8 @@ def test_the_wheel_runs_a_layer_and_the_check_outside_the_checkout(tmp_path):
     assert {
         path.relative_to(site / "tilegrad") for path in (site / "tilegrad").rglob("*.*") if path.suffix != ".pyc"
     } == {path.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.*") if path.suffix != ".pyc"}
-    code = "import torch, tilegrad.layers as L; print(L.__file__, L.ChannelShuffle(2)(torch.arange(4).view(1, 4, 1)).flatten().tolist())"
+    code = "import torch, tilegrad.layers as L; x = torch.arange(4).view(1, 4, 1)\n"
+    code += "print(L.__file__, L.ChannelShuffle(2)(x).flatten().tolist())"
     out = python("-c", code, cwd=tmp_path, PYTHONPATH=str(site), TRITON_INTERPRET="1", TILEGRAD_BACKEND="triton").stdout
     assert out.startswith(str(site)) and out.strip().endswith("[0, 2, 1, 3]")
     check = site / "bin" / "tilegrad-check", "slice", "--dtype", "int8"
@@ -103,5 +104,5 @@ def test_the_manuals_code_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib.util
 import re
 import subprocess
 import tempfile
@@ -18,17 +17,16 @@ import torch
 
 __all__ = ["Config", "libdevice", "tl"]
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
-
-if HAS_TRITON:
+try:
     import triton
     import triton.language as tl
     from triton import Config
     from triton.language.extra import libdevice
-else:
+except ImportError:
     tl = SimpleNamespace(constexpr=lambda value: value)
-    Config = libdevice = None
+    triton = Config = libdevice = None
 
+HAS_TRITON = triton is not None
 INTERPRETING: bool = HAS_TRITON and triton.knobs.runtime.interpret
 TRITON_VERSION: str = triton.__version__ if HAS_TRITON else "none"
 _interpreter_lock = threading.Lock()
@@ -46,6 +44,24 @@ def inline(function: Callable[..., Any]) -> Any:
     The interpreter takes it undecorated: it spends a millisecond patching the language on each call of a jitted one.
     """
     return triton.jit(function) if HAS_TRITON and not INTERPRETING else function
+
+
+def runner_of(compiled: Any, grid: tuple[int, ...]) -> Callable[[tuple[Any, ...]], None]:
+    """`compiled[grid]` for the current GPU, less the record that it makes on each call even if no hook is set."""
+    with_hooks, launch, knobs = compiled[grid], compiled.run, triton.knobs.runtime
+    function, metadata, (x, y, z) = compiled.function, compiled.packed_metadata, grid
+    device, stream_of = (
+        triton.runtime.driver.active.get_current_device(),
+        triton.runtime.driver.active.get_current_stream,
+    )
+
+    def run(arguments: tuple[Any, ...]) -> None:
+        if getattr(knobs.launch_enter_hook, "calls", True) or getattr(knobs.launch_exit_hook, "calls", True):
+            with_hooks(*arguments)
+        else:
+            launch(x, y, z, stream_of(device), function, metadata, None, None, None, *arguments)
+
+    return run
 
 
 @contextlib.contextmanager

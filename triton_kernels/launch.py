@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tilegrad.triton_kernels import tuning
-from tilegrad.triton_kernels.compat import INTERPRETING, Config, capability, interpreted_launch, tl
-from tilegrad.triton_kernels.layout import Ints, Layout, with_item
+from tilegrad.triton_kernels.compat import INTERPRETING, Config, capability, interpreted_launch, runner_of, tl
+from tilegrad.triton_kernels.layout import Ints, Layout, inner_product, with_item
 
 MAX_RANK = 16
 MAX_PLANS = 4096  # for each planner
@@ -45,12 +45,13 @@ class LimitError(ValueError):
 
 
 class Operand(NamedTuple):
-    """A tensor as a planner sees it. `fetch` finds it among a run's arguments and buffers."""
+    """A tensor as a planner sees it. A run's values are its arguments, then its buffers, then None."""
 
     shape: Ints
     strides: Ints
     dtype: torch.dtype
-    fetch: Fetch
+    slot: int  # among the run's values
+    view: Callable[[Any], Any] | None = None  # applied to that value on every run
     is_number: bool = False  # a Python number, in place of a 0-d tensor
 
     @property
@@ -62,9 +63,8 @@ class Operand(NamedTuple):
         return math.prod(self.shape)
 
     def through(self, view: Callable[[Any], Any]) -> Operand:
-        """This operand, with `view` applied to it on every run."""
-        fetch = self.fetch
-        return self._replace(fetch=lambda values: view(fetch(values)))
+        earlier = self.view
+        return self._replace(view=(lambda value: view(earlier(value))) if earlier else view)
 
     def rows(self, start: int, length: int) -> Operand:
         """A part of the first axis."""
@@ -75,12 +75,25 @@ class Operand(NamedTuple):
 
 
 def _fetcher(argument: Any) -> Fetch:
-    """Builds the function that turns an operand, None, or nested sequences of them into a kernel's argument."""
-    if argument is None:
-        return lambda values: None
+    """Builds the function that picks an operand, None, or nested sequences of them from a run's values."""
+
+    def plain_slot(part: Any) -> int | None:
+        return -1 if part is None else part.slot if isinstance(part, Operand) and not part.view else None
+
+    if (slot := plain_slot(argument)) is not None:
+        return itemgetter(slot)
     if isinstance(argument, Operand):
-        return argument.fetch
+        return lambda values: argument.view(values[argument.slot])  # type: ignore[misc]
+    slots = [plain_slot(part) for part in argument]
+    if None not in slots and len(slots) > 1:  # the usual case, with no Python frame
+        return itemgetter(*slots)
     parts = [_fetcher(part) for part in argument]
+    if len(parts) == 1:
+        [only] = parts
+        return lambda values: (only(values),)
+    if len(parts) == 2:
+        first, second = parts
+        return lambda values: (first(values), second(values))
     return lambda values: tuple([fetch(values) for fetch in parts])
 
 
@@ -91,20 +104,20 @@ class Launch:
         self.kernel, self.grid, self.scalars = kernel, (*grid, 1, 1)[:3], tuple(scalars)
         # Unless told otherwise, Triton's floor and fmod flush subnormals to zero.
         self.options = {"num_warps": config.num_warps, "num_stages": config.num_stages, "enable_reflect_ftz": False}
-        self.fetchers = [_fetcher(argument) for argument in tensors]
-        self.runner = self._interpret if INTERPRETING else self._compile_and_launch
+        self.tensors_of = _fetcher(tensors)
+        self.runner: Callable[[tuple[Any, ...]], None] = self._interpret if INTERPRETING else self._compile_and_launch
 
-    def _interpret(self, *arguments: Any) -> None:
+    def _interpret(self, arguments: tuple[Any, ...]) -> None:
         with interpreted_launch():
             self.kernel[self.grid](*arguments)
 
-    def _compile_and_launch(self, *arguments: Any) -> None:
-        self.runner = self.kernel[self.grid](*arguments, **self.options)[self.grid]
+    def _compile_and_launch(self, arguments: tuple[Any, ...]) -> None:
+        self.runner = runner_of(self.kernel[self.grid](*arguments, **self.options), self.grid)
 
-    def __call__(self, values: list[Any]) -> None:
-        self.runner(*[fetch(values) for fetch in self.fetchers], *self.scalars)
+    def run(self, values: list[Any]) -> None:
+        self.runner(self.tensors_of(values) + self.scalars)
 
-    def compile(self, tensors: list[Any]) -> Any:
+    def compile(self, tensors: tuple[Any, ...]) -> Any:
         """The compiled kernel, without launching it."""
         return self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **self.options)
 
@@ -114,15 +127,16 @@ class Plan:
 
     def __init__(self, signature: Signature, forced: Config | None = None) -> None:
         self.device: torch.device = next(entry[3] for entry in signature if isinstance(entry, tuple))
-        self.operands = [_operand(entry, itemgetter(slot)) for slot, entry in enumerate(signature)]
+        self.operands = [_operand(entry, slot) for slot, entry in enumerate(signature)]
         self.buffers: list[Layout] = []
         self.launches: list[Launch] = []
-        self.results: list[Fetch] = []
+        self.results_of = _fetcher([])
         self.key = ""
         self.candidates: Sequence[Config] = ()
         self.config = forced
         self.saved_us = math.inf  # device time saved over PyTorch, as far as it is known
         self.refusal = ""
+        self._reach = max(_reach(operand.layout) for operand in self.operands if operand)
         self._may_switch_gpu = self.device.type == "cuda" and torch.cuda.device_count() > 1
 
     def choose(self, key: str, candidates: Sequence[Config], saved_us: float = math.inf) -> Config:
@@ -138,44 +152,44 @@ class Plan:
 
     def allocate(self, layout: Layout) -> Operand:
         self.buffers.append(layout)
-        return Operand(*layout, itemgetter(len(self.operands) + len(self.buffers) - 1))
+        self._reach = max(self._reach, _reach(layout))
+        return Operand(*layout, len(self.operands) + len(self.buffers) - 1)
 
     def index_type(self) -> tl.dtype:
         """The integer type that holds every count and offset in the operands and in the buffers so far."""
-        for tensor in [operand.layout for operand in self.operands if operand] + self.buffers:
-            reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
-            if max(reach, math.prod(tensor.shape)) > MAX_INT32_OFFSET:
-                return tl.int64
-        return tl.int32
+        return tl.int64 if self._reach > MAX_INT32_OFFSET else tl.int32
 
     def launch(self, kernel: Any, grid: Ints, tensors: Sequence[Any], scalars: Sequence[Any], config: Config) -> None:
         if math.prod(grid):
             self.launches.append(Launch(kernel, grid, tensors, scalars, config))
 
-    def with_buffers(self, operands: Sequence[Any]) -> list[Any]:
-        values = list(operands)
-        for shape, strides, dtype in self.buffers:
-            values.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
-        return values
-
     def run(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         if self._may_switch_gpu and torch.cuda.current_device() != self.device.index:
             with torch.cuda.device(self.device):
                 return self.run(operands)
-        values = self.with_buffers(operands)
+        values = [*operands]
+        for shape, strides, dtype in self.buffers:
+            values.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
+        values.append(None)
         for launch in self.launches:
-            launch(values)
-        return tuple([fetch(values) for fetch in self.results])
+            launch.run(values)
+        return self.results_of(values)
+
+
+def _reach(layout: Layout) -> int:
+    """The largest count or offset in a tensor. Kernels see a complex number as two elements."""
+    last = inner_product([size - 1 for size in layout.shape], layout.strides)
+    return max(last, math.prod(layout.shape)) * (2 if layout.dtype.is_complex else 1)
 
 
 def _settings(config: Config) -> tuple[Any, ...]:
     return config.kwargs, config.num_warps, config.num_stages
 
 
-def _operand(entry: Any, fetch: Fetch) -> Operand | None:
+def _operand(entry: Any, slot: int) -> Operand | None:
     if isinstance(entry, tuple):
-        return Operand(tuple(entry[0]), entry[1], entry[2], fetch)
-    return None if entry is type(None) else Operand((), (), torch.float64, fetch, is_number=True)
+        return Operand(tuple(entry[0]), entry[1], entry[2], slot)
+    return None if entry is type(None) else Operand((), (), torch.float64, slot, is_number=True)
 
 
 def signature_of(operands: Sequence[Any]) -> Signature:
@@ -209,7 +223,7 @@ class Planner:
             rank = max(len(operand.shape) for operand in plan.operands if operand)
             if rank > MAX_RANK:
                 raise LimitError(f"a tensor has {rank} axes, and the kernels take at most {MAX_RANK}")
-            plan.results = [_fetcher(result) for result in self.fill(plan, attrs, needs, *plan.operands)]
+            plan.results_of = _fetcher(self.fill(plan, attrs, needs, *plan.operands))
         except LimitError as error:
             plan.refusal, plan.saved_us = str(error), 0
         if not _is_supported(plan.device):

@@ -1,5 +1,6 @@
 """Entries for convolution and its filter gradient."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from tilegrad.triton_kernels.layout import Ints, cdiv, permuted
 SMALL_FILTERS = ((3, 3), (2, 3), (1, 1), (5, 5), (7, 7), (4, 1), (1, 11))
 LARGE_FILTERS = ((9, 9), (5, 13), (17, 4))
 INTERPRETER_WORK = 2000  # programs times steps times taps, for about a second
+REFERENCE_PRODUCTS = 50_000_000  # what NumPy does in about a second
 PRODUCT_ROUNDINGS = 16  # Three TF32 products lose about as much as 8 float32 roundings, and tensor cores truncate.
 
 
@@ -59,7 +61,11 @@ def layers(draw: st.DrawFn, scope: Scope, depthwise: bool) -> Layer:
         rows, columns = max(rows, int(extents[0] - top - bottom)), max(columns, int(extents[1] - left - right))
     geometry = {"stride": stride, "padding": padding, "dilation": dilation}
     out_size = reference.conv2d(np.zeros((0, 1, rows, columns)), np.zeros((1, 1, *filter_size)), **geometry).shape[2:]
-    if not scope.large:
+    if scope.large:
+        image_products = groups * group_channels * group_filters * math.prod((*out_size, *filter_size))
+        images = max(1, min(images, REFERENCE_PRODUCTS // image_products))
+        groups = max(1, min(groups, groups * REFERENCE_PRODUCTS // image_products))
+    else:
         passes = max(cdiv(images * rows * columns, 512) * 4, cdiv(images * columns, 128) * (rows + filter_size[0]))
         work = group_filters * passes * filter_size[0] * filter_size[1]
         if depthwise and work > INTERPRETER_WORK:

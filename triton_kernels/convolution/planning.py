@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilegrad.triton_kernels.compat import Config
+from tilegrad.triton_kernels.compat import Config, capability
 from tilegrad.triton_kernels.convolution import banded, direct, gemm, sliding
 from tilegrad.triton_kernels.convolution.geometry import Geometry, gradient_layouts, output_layout, stencil_of
 from tilegrad.triton_kernels.convolution.problem import Correlation, FilterGradient
@@ -64,7 +64,9 @@ def plan_forward(
 ) -> list[Operand]:
     """For depthwise filters only."""
     out = plan.allocate(output_layout(geometry, x.layout, weight.shape))
-    problem = Correlation(x, weight, bias, out, stencil_of(geometry, weight.shape), flipped=False)
+    problem = Correlation(
+        x, weight, bias, out, stencil_of(geometry, weight.shape), flipped=False, capability=capability(plan.device)
+    )
     return _correlate(plan, "forward", geometry, x, problem)
 
 
@@ -74,7 +76,15 @@ def plan_input_grad(
 ) -> list[Operand]:
     """For depthwise filters only. `x` gives the result its shape and memory format."""
     dx = plan.allocate(gradient_layouts(x.layout, weight.layout)[0])
-    problem = Correlation(grad, weight, None, dx, stencil_of(geometry, weight.shape).transposed(), flipped=True)
+    problem = Correlation(
+        grad,
+        weight,
+        None,
+        dx,
+        stencil_of(geometry, weight.shape).transposed(),
+        flipped=True,
+        capability=capability(plan.device),
+    )
     return _correlate(plan, "input_grad", geometry, x, problem)
 
 
@@ -87,7 +97,7 @@ def plan_filter_grad(
     _, dw_layout, bias_layout = gradient_layouts(x.layout, weight.layout)
     dw, dbias = plan.allocate(dw_layout), plan.allocate(bias_layout) if needs[2] else None
     stencil = stencil_of(settings.geometry, weight.shape)
-    problem = FilterGradient(x, grad, dw, dbias, stencil, settings.allow_tf32, plan.device)
+    problem = FilterGradient(x, grad, dw, dbias, stencil, settings.allow_tf32, capability(plan.device))
     by_rows, by_bands = sliding.filter_candidates(problem), banded.filter_candidates(problem)
     candidates = by_bands + by_rows if _bands_are_faster(problem) else by_rows + by_bands
     config = _choose(plan, "filter_grad", settings, x, weight, candidates or gemm.filter_candidates(problem))

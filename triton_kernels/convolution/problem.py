@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
-
 from tilegrad.triton_kernels.convolution.geometry import Stencil, filter_strides, map_of
 from tilegrad.triton_kernels.launch import Operand
 from tilegrad.triton_kernels.layout import is_channels_last
@@ -23,6 +21,7 @@ class Correlation(NamedTuple):
     out: Operand
     stencil: Stencil
     flipped: bool
+    capability: int  # of the GPU
 
     @property
     def channels_last(self) -> bool:
@@ -45,7 +44,7 @@ class FilterGradient(NamedTuple):
     dbias: Operand | None
     stencil: Stencil
     allow_tf32: bool
-    device: torch.device
+    capability: int
 
     @property
     def channels_last(self) -> bool:

@@ -65,8 +65,9 @@ def blocks_of(extents: Ints, config: Config) -> Ints:
 
     cross_block = take(cross, 32)
     inner_block = take(inner, 64 if narrow else room)
-    kept_block = room if outer == 1 and kept > 1 else take(kept, 64 if narrow else 256)
-    return room if outer > 1 else 1, kept_block, cross_block, inner_block
+    kept_block = take(kept, 64 if narrow else 256)
+    outer_block = room if kept <= kept_block and outer > 1 else take(outer, room)
+    return outer_block, kept_block * room if kept > kept_block else kept_block, cross_block, inner_block
 
 
 def candidates(extents: Ints, itemsize: int, second_order: bool) -> list[Config]:
