@@ -1,5 +1,6 @@
 """Whole models, and one training step of one."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -47,8 +48,8 @@ def without_dropout(model: nn.Module) -> nn.Module:
 def gradients(
     forward: Callable[[Tensor], Tensor], model: nn.Module, x: Tensor, dtype: torch.dtype, penalty: bool
 ) -> list[Tensor]:
-    """A training step without the optimiser, under autocast unless `dtype` is float32."""
-    with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32 and not x.is_meta, cache_enabled=False):
+    """A training step without the optimiser, under autocast unless `x` has `dtype` already."""
+    with contextlib.nullcontext() if x.dtype == dtype else torch.autocast(x.device.type, dtype, cache_enabled=False):
         loss = forward(x).float().square().mean()
     if penalty:
         loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()

@@ -56,7 +56,11 @@ def read(path: Path) -> list[Row]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
             reader = csv.reader(file, strict=True)
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
+            lines = [
+                (reader.line_num, [" ".join(cell.split()) for cell in cells])
+                for cells in reader
+                if "".join(cells).strip()
+            ]
     except (OSError, UnicodeError, csv.Error) as error:
         raise ResultsError(f"{path} cannot be read as CSV in UTF-8: {error}") from error
     header = [name.lower() for name in lines[0][1]] if lines else []
@@ -74,7 +78,9 @@ def read(path: Path) -> list[Row]:
 def _parsed(place: str, header: list[str], cells: list[str]) -> Row:
     if len(cells) != len(header):
         raise ResultsError(f"{place} has {len(cells)} cells, and the header has {len(header)}")
-    row: Row = {column: cell for column, cell in zip(header, cells, strict=True) if cell or column in KEY}
+    row: Row = {column: cell for column, cell in zip(header, cells, strict=True) if cell}
+    if missing := [column for column in KEY if column not in row]:
+        raise ResultsError(f"{place} is not the row of a case: it has no {', '.join(missing)}")
     for column in row.keys() & NUMBERS:
         try:
             number = float(row[column])

@@ -144,13 +144,14 @@ class ModelSubject:
         self.penalty = case.phase == "penalty"
         memory_format = torch.channels_last if case.layout == "channels_last" else torch.contiguous_format
         self.stock = models.without_dropout(models.build(case.workload.settings["name"]))
-        self.stock.to(device, memory_format=memory_format)  # type: ignore[call-overload]
+        self.stored_dtype = self.dtype if device == "meta" else torch.float32  # Meta tensors have no autocast.
+        self.stock.to(device, self.stored_dtype, memory_format=memory_format)  # type: ignore[call-overload]
         self.converted = convert(copy.deepcopy(self.stock), double_backward=self.penalty)
         self.compiled = torch.compile(lambda x: self.stock(x), dynamic=False)
         self.variants = [variant for variant in VARIANTS if variant != "compile" or not self.penalty]
 
     def new_data(self) -> Tensor:
-        return _random(self.case.workload.shape, self.case, torch.float32, self.device).requires_grad_(self.penalty)
+        return _random(self.case.workload.shape, self.case, self.stored_dtype, self.device).requires_grad_(self.penalty)
 
     def floor_bytes(self) -> int:
         return 0

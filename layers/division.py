@@ -202,6 +202,8 @@ def divide_grad_grad(
     """Paddle's elementwise_div_grad_grad: dy with `out` held fixed, dout and ddout. `dx` is the unreduced grad / y."""
     cotangents = {name: tensor for name, tensor in (("ddx", ddx), ("ddy", ddy)) if tensor is not None}
     ddx_shape = ddx.shape if isinstance(ddx, Tensor) else None
+    if ddx is None and isinstance(y, Tensor) and isinstance(out, Tensor) and y.dim() == out.dim():
+        axis = min(integer("axis", axis), -1)  # It can only have placed x, of which nothing is left.
     (shape, x_shape, y_shape), dtypes, _ = _raw_operands(y, out, ddx_shape, axis, dx=dx, **cotangents)
     operands = dx, out, _reshaped(y, y_shape), _reshaped(ddx, x_shape), _reshaped(ddy, y_shape)
     ddout, dout, dy = RAW_SECOND_GRADIENTS(state.route, Division((shape, shape, y_shape), dtypes), ONE * 3, *operands)

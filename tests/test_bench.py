@@ -8,7 +8,7 @@ import torch
 from fake_clock import FakeClock
 from support import DEVICE, python
 
-from tilegrad.bench import cli, measure, operators, report, results, suite
+from tilegrad.bench import cli, measure, operators, report, results, static, suite
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import Case, Workload
 from tilegrad.bench.timing import GpuClock
@@ -150,6 +150,10 @@ def test_text_that_looks_like_a_formula_stays_text(tmp_path):
         (lambda text: text.replace("10.5", '"10,5"').encode(), "line 2: auto_device_us must be a number"),
         (lambda text: text.encode("utf-16"), "cannot be read as CSV in UTF-8"),
         (lambda text: text[:-9].encode(), "line 2 has"),
+        (
+            lambda text: (text + "Total" + "," * (len(results.TIMED_COLUMNS) - 1)).encode(),
+            "line 3 is not the row of a case",
+        ),
         (lambda text: text.splitlines()[0].encode(), "holds no timings"),
     ],
 )
@@ -185,3 +189,11 @@ def test_the_real_clock_times_a_case_and_a_launch():
     row = measure.measure(case, GpuClock(), with_compile=False)
     assert all(row[f"kernels_{name}"] > 0 for name in ("device_us", "wall_us", "peak_mb"))
     assert GpuClock().launch_us([torch.ones(9, device=DEVICE).neg]) > 0
+
+
+def test_a_whole_model_is_counted_without_a_gpu(with_compiler):
+    case = Case(
+        Workload("model", (2, 2, 3, 3), {"name": "test_tuning:tiny_model"}), "bfloat16", "nchw", "step", "module"
+    )
+    row = with_compiler(static.inspect, case)
+    assert row["registers"] > 0 and row["auto_launches"] == row["eager_launches"] > 0

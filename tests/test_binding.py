@@ -92,8 +92,8 @@ def test_inductor_calls_the_registered_operators_and_fuses_the_rest(kernels):
 
     x = sample(channels_last=True)
     got = step(torch.compile(Model(), fullgraph=True), x)
-    assert sorted(set(kernels)) == ["assemble_kernel", "finish_kernel", "sliding_filter_kernel", "sliding_kernel"]
-    assert len(kernels) == 6
+    ours = sorted(name.removesuffix("_kernel") for name in kernels if not name.startswith("triton_"))
+    assert ours == ["assemble", "assemble", "finish", "sliding", "sliding", "sliding_filter"]
     torch.testing.assert_close(got, step(Model(), x))
 
 

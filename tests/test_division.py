@@ -227,3 +227,8 @@ def test_an_integer_zero_divisor_raises_where_the_host_can_see_it(route, launche
             with pytest.raises(ZeroDivisionError, match="y must not be or hold 0"):
                 call()
     assert not launches
+
+
+def test_an_axis_that_placed_x_is_harmless_without_ddx(each_backend):
+    y, out, ddy = rand(2, 1, 4), rand(2, 3, 4), rand(2, 1, 4)
+    assert_equal(*(TF.divide_grad_grad(y, out, out, None, ddy, axis=axis) for axis in (1, -1)))

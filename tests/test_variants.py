@@ -6,10 +6,12 @@ import torch
 from support import DEVICE, assert_equal, rand
 
 from tilegrad.harness import CATALOGUE, Array, Case, check_case
+from tilegrad.harness.runner import run_property
 from tilegrad.layers import functional as TF
 from tilegrad.layers import routing
 from tilegrad.triton_kernels.assembly import planning
 from tilegrad.triton_kernels.convolution import banded
+from tilegrad.triton_kernels.division import tiling
 from tilegrad.triton_kernels.launch import Plan, clear_caches
 
 NHWC = (0, 2, 3, 1)
@@ -101,6 +103,12 @@ def test_constant_sizes_give_the_same_bits(kernels, monkeypatch):
     monkeypatch.setattr(planning, "MIN_ELEMENTS_FOR_CONSTANTS", 1)
     assert_equal(results(), at_run_time)
     assert planning._constant_geometries
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_tiles_of_large_divisions_are_right(dtype, monkeypatch):
+    monkeypatch.setattr(tiling, "SMALL", 0)
+    assert run_property(CATALOGUE["divide"], 1, dtype, 24, 2, DEVICE).failure is None
 
 
 FAR = {
