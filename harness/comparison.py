@@ -140,7 +140,7 @@ def _compare_all(entry: Entry, case: Case, results: Sequence[Any], arguments: li
 
     @functools.cache
     def evaluate(change: Callable[[Any], Any], sign: int) -> tuple[Any, ...]:
-        changed = [[value if value is None else change(value) for value in group] for group in arguments]
+        changed: Any = [[value if value is None else change(value) for value in group] for group in arguments]
         if sign < 0:
             changed[-1][last] = -changed[-1][last]
         if order == 0:

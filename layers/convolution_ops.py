@@ -16,10 +16,12 @@ from tilegrad.layers.routing import Route
 from tilegrad.triton_kernels.convolution.geometry import Geometry, gradient_layouts, output_layout
 from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad, plan_forward, plan_input_grad
 from tilegrad.triton_kernels.convolution.routes import NO_GAIN, gains_per_product
+from tilegrad.triton_kernels.convolution.sliding import MAX_TAPS
 from tilegrad.triton_kernels.launch import Needs
-from tilegrad.triton_kernels.layout import Layout, layout_of
+from tilegrad.triton_kernels.layout import Layout, is_channels_last, layout_of
 
 ONLY_INPUT, ONLY_FILTER = (True, False, False), (False, True, False)
+MIN_REORDERED_ELEMENTS = 2**18
 
 
 def filter_settings(geometry: Geometry, dtype: torch.dtype, weight: Tensor) -> FilterSettings:
@@ -38,6 +40,17 @@ def evenly_padded(geometry: Geometry, x: Tensor) -> tuple[Tensor, tuple[int, int
 def _like(parameter: Any, x: Tensor) -> Any:
     """Under autocast, parameters arrive in float32 so that a kernel can read them in place."""
     return parameter if parameter is None or parameter.dtype == x.dtype else parameter.to(x.dtype)
+
+
+def _in_format_of(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+    """A permute after a convolution sends back a gradient in the other memory format.
+
+    The kernels for small filters would use a fraction of each fetch of it, twice over. ATen makes this copy too.
+    """
+    if grad.numel() < MIN_REORDERED_ELEMENTS or 0 in grad.stride() or weight.shape[2] * weight.shape[3] > MAX_TAPS:
+        return grad
+    is_last = is_channels_last(x.shape, x.stride())
+    return grad.contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
 
 
 class _ConvolutionOperator(RegisteredOperator):
@@ -107,7 +120,9 @@ class ConvolutionGradients(_ConvolutionOperator):
         return self.with_torch(geometry, needs, *operands)[:1]
 
     def run_eagerly(self, route: Route, geometry: Geometry, needs: Needs, operands: tuple[Any, ...]) -> Results:
-        (_, x, weight), backend = operands, route.backend
+        (grad, x, weight), backend = operands, route.backend
+        if (grad.stride(1) == 1) != (x.stride(1) == 1):
+            operands = _in_format_of(x, grad, weight), x, weight
         dx = dw = dbias = None
         if needs[0] and weight.shape[1] == 1:
             plan = routing.select(plan_input_grad, self._input_with_torch, backend, geometry, ONLY_INPUT, operands)

@@ -25,7 +25,7 @@ def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Tensor:
     """`torch.div` on operands of one dtype, either of which may be a number. Integers truncate by default."""
     like = x if isinstance(x, Tensor) else y
     if not isinstance(x, Tensor):  # `x / y` would multiply by a rounded reciprocal.
-        x = torch.full_like(like, x)
+        x = like.new_ones(()) * x if like.is_floating_point() else like.new_full((), x)
     if like.dtype.is_floating_point:
         return torch.div(x, y) if rounding_mode is None else torch.div(x, y, rounding_mode=rounding_mode)
     if like.dtype in (torch.uint16, torch.uint32, torch.uint64):

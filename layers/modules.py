@@ -144,7 +144,7 @@ class Slice(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
-            return scripted.index(x, self._script, self.view).squeeze(self.decrease_axes)
+            return scripted.one_window(x, self._script, self.decrease_axes, self.view)
         else:
             return take_slice(x, self._bounds, tuple(self.decrease_axes), self.view)
 
@@ -170,7 +170,7 @@ class Slices(nn.Module):
             if self.cat_dim is None:
                 return [scripted.index(x, steps, self.view) for steps in self._script]
             else:
-                return torch.cat([scripted.index(x, steps, True) for steps in self._script], self.cat_dim)
+                return scripted.joined_windows(x, self._script, self.cat_dim)
         else:
             return take_slices(x, self._indices, self.cat_dim, self.view)
 

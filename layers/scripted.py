@@ -1,4 +1,7 @@
-"""What the modules compute under TorchScript, which can compile none of the routing."""
+"""What the modules compute under TorchScript, which can compile none of the routing.
+
+Traced slices come here too: a trace would keep a window that was resolved for one shape for all others.
+"""
 
 import torch
 from torch import Tensor
@@ -31,6 +34,24 @@ def index(x: Tensor, steps: list[Step], view: bool) -> Tensor:
         else:
             x = torch.ops.aten.slice(x.flip([axis]), axis, -1 - start, -1 - end, -step)
     return x if view else x.clone()
+
+
+def one_window(x: Tensor, steps: list[Step], decrease_axes: list[int], view: bool) -> Tensor:
+    out = index(x, steps, view)
+    return out.squeeze(decrease_axes) if len(decrease_axes) > 0 else out
+
+
+def joined_windows(x: Tensor, indices: list[list[Step]], cat_dim: int) -> Tensor:
+    return torch.cat([index(x, steps, True) for steps in indices], cat_dim)
+
+
+def replace(x: Tensor, src: Tensor, steps: list[Step]) -> Tensor:
+    if not steps:
+        return src.clone()
+    (axis, _, start, end, step), *others = steps
+    if step < 0:
+        return replace(x.flip(axis), src, [(axis, SLICE, -1 - start, -1 - end, -step), *others]).flip(axis)
+    return torch.slice_scatter(x.clone(), replace(index(x, steps[:1], True), src, others), axis, start, end, step)
 
 
 def slice_step(axis: int, start: int | None, end: int | None, step: int) -> Step:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegrad.layers import scripted
 from tilegrad.layers.arguments import check_beside, check_tensor, integer, integers, shape_of
 from tilegrad.layers.binding import ONE, Operator, Results, allocate, present, wanted
 from tilegrad.layers.routing import Route, state
@@ -155,7 +156,10 @@ def slice(
 def take_slice(x: Tensor, bounds: Bounds, decrease_axes: Ints, view: bool) -> Tensor:
     """`slice`, for bounds that `bounds_of` has already checked."""
     check_tensor("x", x)
-    return TAKE(state.route, one_window(x.shape, x.stride(), bounds, decrease_axes, view), ONE, x)[0]
+    windows = one_window(x.shape, x.stride(), bounds, decrease_axes, view)
+    if torch.jit.is_tracing():
+        return scripted.one_window(x, [scripted.slice_step(*bound) for bound in bounds], list(decrease_axes), view)
+    return TAKE(state.route, windows, ONE, x)[0]
 
 
 def slices(x: Tensor, indices: Sequence[Any], *, cat_dim: int | None = None, view: bool = False) -> Any:
@@ -167,6 +171,11 @@ def take_slices(x: Tensor, indices: tuple[Index, ...], cat_dim: int | None, view
     """`slices`, for indices that `indices_of` has already checked."""
     check_tensor("x", x)
     windows = many_windows(x.shape, x.stride(), indices, cat_dim, view)
+    if torch.jit.is_tracing():
+        steps = [scripted.steps_of(index) for index in indices]
+        if cat_dim is not None:
+            return scripted.joined_windows(x, steps, cat_dim)
+        return tuple([scripted.index(x, its_steps, view) for its_steps in steps])
     if cat_dim is not None:
         return TAKE(state.route, windows, ONE, x)[0]
     return TAKE(state.route, windows, ONE * len(indices), x) if indices else ()
@@ -197,7 +206,10 @@ def slice_scatter(
     """A copy of `x` with the window replaced by `src`, which is cast to the dtype of `x`."""
     check_tensor("x", x)
     check_beside("src", src, "x", x)
-    windows = one_window(x.shape, x.stride(), bounds_of(axes, starts, ends, steps), (), False)
+    bounds = bounds_of(axes, starts, ends, steps)
+    windows = one_window(x.shape, x.stride(), bounds, (), False)
     if src.shape != windows.windows[0].shape():
         raise ValueError(f"src must have the window's shape {windows.windows[0].shape()}, got {tuple(src.shape)}")
+    if torch.jit.is_tracing():
+        return scripted.replace(x, src.to(x.dtype), [scripted.slice_step(*bound) for bound in bounds])
     return REPLACE(state.route, windows, ONE, x, src.to(x.dtype))[0]

@@ -64,7 +64,7 @@ def _span(size: int, start: int | None, end: int | None, step: int) -> Span:
             return default
         if bound < 0:
             return lowest if bound <= -_ENDLESS or bound + size < lowest else bound + size
-        return highest if bound >= _ENDLESS or (bound != 0 and bound > highest) or highest < 0 else bound
+        return highest if bound >= _ENDLESS or bound > highest else bound
 
     first = clamped(start, lowest if step > 0 else highest)
     distance = clamped(end, highest if step > 0 else lowest) - first

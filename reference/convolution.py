@@ -42,6 +42,8 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> ndarray:
+    if x.ndim == 3:
+        return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
     padded = _grouped(np.pad(x, _padding(padding, x.shape, weight.shape, stride, dilation)), 1, groups)
     filters = _grouped(weight, 0, groups)
     patches = _patches(padded, weight.shape, stride, dilation)

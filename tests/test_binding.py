@@ -280,7 +280,16 @@ def test_torchscript_saves_and_loads(pair, compile_with):
     )
     buffer = io.BytesIO()
     torch.jit.save(module, buffer)
-    agree((torch.jit.load(io.BytesIO(buffer.getvalue())), pair[1]), lambda model: step(model, sample(3)))
+    agree((torch.jit.load(io.BytesIO(buffer.getvalue())), pair[1]), lambda model: step(model, sample(3, 8)))
+
+
+def test_a_traced_slice_scatter_follows_a_new_shape():
+    def function(x):
+        window = [2, -1], [1, -2], [100, 0], [1, -1]
+        return TF.slice_scatter(x, 2 * TF.slice(x, *window), *window)
+
+    x = sample(3, 8)
+    torch.testing.assert_close(torch.jit.trace(function, sample(), check_trace=False)(x), function(x))
 
 
 def test_layers_survive_pickling(pair, kernels):

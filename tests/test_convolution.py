@@ -10,7 +10,7 @@ from torch import nn
 from tilegrad import reference
 from tilegrad.harness import CATALOGUE, Array, Case, check_case
 from tilegrad.harness.memory import guarded_allocations
-from tilegrad.layers import Conv2d, backend, routing
+from tilegrad.layers import Conv2d, backend, convolution_ops, routing
 from tilegrad.layers import functional as TF
 from tilegrad.layers.compat import CallCounter
 from tilegrad.triton_kernels.convolution.geometry import Geometry
@@ -246,3 +246,15 @@ def test_auto_mixes_kernels_and_pytorch_in_one_backward_pass(as_if_on_gpu, launc
     outs = [function(x, weight, bias, groups=4) for function in (TF.conv2d, F.conv2d)]
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), (x, weight, bias)) for out in outs), rtol=1e-3, atol=0)
     assert launches == ["sliding_filter_kernel", "finish_kernel"]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_large_gradient_in_the_other_format_is_reordered_once(channels_last, kernels, monkeypatch):
+    monkeypatch.setattr(convolution_ops, "MIN_REORDERED_ELEMENTS", 1)
+    x, weight = rand(2, 3, 4, 4, channels_last=channels_last, grad=True), rand(3, 1, 3, 3, grad=True)
+    outs = [function(x, weight, groups=3) for function in (TF.conv2d, F.conv2d)]
+    grad, decisions = rand(2, 3, 2, 2, channels_last=not channels_last), []
+    with routing.observe(decisions.append):
+        torch.testing.assert_close(*(torch.autograd.grad(out, (x, weight), grad) for out in outs))
+    first, second = (decision.operands[0] for decision in decisions)
+    assert first is second and first.stride() == outs[0].stride()

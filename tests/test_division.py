@@ -89,6 +89,7 @@ def test_a_scalar_divisor_is_not_narrowed_first(each_backend):
     assert_equal(TF.divide(x, torch.tensor(524288.0)), want)
     assert_equal(TF.divide(x, tensor([524288])), tensor([3388 / 524288]))
     assert TF.divide(131072.0, tensor([4], FP16)).item() == 32768
+    assert TF.divide(1e300, tensor([4])).item() == INF
     assert TF.divide(tensor([1], FP64), 0.1).item() == 10
 
 

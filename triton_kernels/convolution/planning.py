@@ -41,7 +41,7 @@ def _choose(
     filters, group_channels, height, width = weight.shape
     traits = (
         f"{group_channels}to{filters // geometry.groups}" + ("tf32" if allow_tf32 else ""),
-        f"k{height}x{width}s{geometry.row_stride}x{geometry.column_stride}d{geometry.row_dilation}x{geometry.column_dilation}",
+        "k{}x{}s{}x{}d{}x{}".format(height, width, *geometry.strides, *geometry.dilations),
         "nhwc" if is_channels_last(x.shape, x.strides) else "nchw",
         f"w{next_power_of_2(x.shape[3])}c{next_power_of_2(x.shape[1])}",
     )
