@@ -229,6 +229,8 @@ def test_shape_inference_gives_khwc(library):
         (5, 8, torch.float32, True, {"filter gradient"}),
         (7, 8, torch.float16, True, {"forward", "input gradient"}),
         (9, 8, torch.float32, False, {"input gradient", "filter gradient"}),
+        (13, 8, torch.float16, False, {"forward", "input gradient", "filter gradient"}),
+        (31, 8, torch.float16, False, {"input gradient", "filter gradient"}),
         (9, 8, torch.float64, False, set()),
         (3, 2, torch.float32, True, {"filter gradient"}),
         (3, 2, torch.float32, False, set()),

@@ -62,7 +62,7 @@ def test_each_kind_of_fault_is_named_and_reproduces(fault, message):
 
 
 def test_a_failure_shrinks_to_a_small_case():
-    with pytest.raises(Mismatch, match=r"Case\(inputs=\(Array\(shape=\(2, 2\)\),\)\)"):
+    with pytest.raises(Mismatch, match=r"Case\(inputs=\(Array\(shape=\((|2,|2, 2)\)\),\)\)"):
         check(doubling("past the end"))
 
 

@@ -32,8 +32,9 @@ class Route(NamedTuple):
 
 DEPTHWISE, GROUPED, LARGE = (1,), range(4, 17), range(9, 128)
 
-# From timings of these kernel designs on an H100. What the table leaves out has not been timed, and goes to PyTorch
-# until `tilegrad-bench tune` finds a kernel faster. The sizes of the gains decide only when a layer steps aside.
+# From timings of these kernel designs on an H100, at stride 1 and, for the filter gradient, stride 2. What the table
+# leaves out goes to PyTorch until `tilegrad-bench tune` finds a kernel faster. The sizes of the gains decide only when
+# a converted layer steps aside.
 # fmt: off
 ROUTES = (
     #     channels   filter       NHWC   dtypes               forward input  filter
@@ -70,7 +71,8 @@ def gains_per_product(geometry: Geometry, x: Layout, filter_shape: Ints, allow_t
         if is_kind and channels_last == route.channels_last and x.dtype in route.dtypes:
             if stride > 1 and channels_last:  # Only the filter gradient was timed, and the other margins are thin.
                 return Gains(0, 0, route.gains.filter_grad)
-            if size > 7 and x.dtype == FP32 and not channels_last and x.shape[3] < 14:
+            # On a small map most of a band multiplies padding. Half precision was timed to win up to 13x13.
+            if size > (7 if x.dtype == FP32 else 13) and not channels_last and x.shape[3] < 14:
                 return Gains(0, route.gains.input_grad, route.gains.filter_grad)
             return route.gains
     return NO_GAIN
