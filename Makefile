@@ -35,8 +35,7 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install -q -e '.[test,lint]'
 	touch $@
 
-# The interpreter of Triton 3.6 needs NumPy below 2.4.
 $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install -q -e '.[test]' 'torch==2.11.*' 'triton==3.6.*' 'torchvision==0.26.*' 'numpy<2.4'
+	$(OLDEST)/bin/pip install -q -e '.[test]' 'torch==2.11.*' 'triton==3.6.*' 'torchvision==0.26.*'
 	touch $@

@@ -60,7 +60,8 @@ def work(rank, store):
     mesh, x = init_device_mesh("cpu", (2,)), torch.rand(4, 4, 4, 4, generator=torch.Generator().manual_seed(1))
     for name in PAIRS:
         check_wrappers(name, mesh, x)
-        if not name.startswith("Conv2d,"):
+        needs_flip = name == "Slice" and torch.__version__ < "2.14"  # DTensor has none in torch 2.11.
+        if not name.startswith("Conv2d,") and not needs_flip:
             check_dtensors(name, mesh, x)
     six, two = (distribute_tensor(torch.tensor([value]), mesh, [Replicate()]) for value in (6.0, 2.0))
     assert TF.divide(six, two).full_tensor().tolist() == [3]

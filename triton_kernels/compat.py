@@ -67,16 +67,19 @@ def runner_of(compiled: Any, grid: tuple[int, ...]) -> Callable[[tuple[Any, ...]
 @contextlib.contextmanager
 def interpreted_launch() -> Iterator[None]:
     """Surrounds a launch in the interpreter, which keeps its state in globals and computes with NumPy."""
-    from triton.runtime.interpreter import interpreter_builder
+    from triton.runtime import interpreter
+
+    def patch_tensor(tensor: type, scope: Any) -> None:
+        """Triton 3.6 reads a loop's bound in a way that NumPy 2.4 refuses."""
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     with _interpreter_lock, np.errstate(all="ignore"):
-        options = interpreter_builder.options
+        builder, patch = interpreter.interpreter_builder, interpreter._patch_lang_tensor
         # The overflow checks are computed on every integer operation, and read only in debug mode.
-        interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
-        try:
+        options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        with _replaced(builder, "options", options), _replaced(interpreter, "_patch_lang_tensor", patch_tensor):
             yield
-        finally:
-            interpreter_builder.options = options
 
 
 @contextlib.contextmanager
