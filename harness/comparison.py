@@ -15,6 +15,7 @@ from tilegrad.harness.memory import guarded_allocations, snapshot
 from tilegrad.harness.tolerances import Tolerance, ulp
 from tilegrad.layers import backend
 from tilegrad.triton_kernels.compat import record_launches
+from tilegrad.triton_kernels.layout import dtype_name
 
 
 class Mismatch(AssertionError):
@@ -35,10 +36,6 @@ def to_numpy(value: Any) -> Any:
         return value
     value = value.detach()
     return (value.double() if value.is_floating_point() else value).cpu().contiguous().numpy().copy()
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from tilegrad.layers import compat, routing
 from tilegrad.layers.routing import Route
 from tilegrad.triton_kernels.launch import Needs, Planner
-from tilegrad.triton_kernels.layout import Layout, layout_of
+from tilegrad.triton_kernels.layout import Layout, layout_of, same_addresses
 
 Results = tuple[Any, ...]  # tensors, with None for those not needed
 
@@ -31,7 +31,8 @@ class Operator:
 
     def __init__(self) -> None:
         def forward(ctx: Any, call: tuple[Route, Any, Needs], *operands: Any) -> Results:
-            ctx.route, ctx.attrs, ctx.needs = route, attrs, needs = call
+            route, attrs, needs = call
+            ctx.route, ctx.attrs = route, attrs
             ctx.set_materialize_grads(False)
             self.save(ctx, *operands)
             return self.run(route, attrs, needs, operands)
@@ -118,7 +119,7 @@ def as_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
         strides = tensor.stride()
         if strides == layout.strides:
             return tensor
-        if all(size == 1 or a == b for size, a, b in zip(layout.shape, strides, layout.strides, strict=True)):
+        if same_addresses(layout, strides):
             return tensor.as_strided(layout.shape, layout.strides).detach()
     return allocate(layout, tensor).copy_(tensor)
 
@@ -157,7 +158,7 @@ class RegisteredOperator(Operator):
     def compiled(self, route: Route, attrs: Any, needs: Needs, operands: tuple[Any, ...]) -> Results:
         if not route.registered and not self._should_keep(route.backend, attrs, operands):
             return self.formula(attrs, needs, *operands)
-        return _spread(self.op(list(operands), self.pack(attrs), list(needs), route.backend), needs)
+        return spread(self.op(list(operands), self.pack(attrs), list(needs), route.backend), needs)
 
     def _should_keep(self, backend: str, attrs: Any, operands: tuple[Any, ...]) -> bool:
         if backend == "torch" or compat.is_exporting() or not compat.has_plain_types(operands):
@@ -204,6 +205,7 @@ def present(results: Sequence[Any]) -> list[Any]:
     return [result for result in results if result is not None]
 
 
-def _spread(results: list[torch.Tensor], needs: Needs) -> Results:
+def spread(results: Sequence[Any], needs: Needs) -> Results:
+    """The reverse of `present`: one result for each need, and None for the others."""
     remaining = iter(results)
     return tuple([next(remaining) if need else None for need in needs])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegrad.layers.binding import ONE, Operator, Results, wanted, worth_computing
+from tilegrad.layers.binding import ONE, Operator, Results, spread, wanted, worth_computing
 from tilegrad.layers.routing import Route
 from tilegrad.triton_kernels.division import planning
 from tilegrad.triton_kernels.division.planning import Division
@@ -152,8 +152,8 @@ class Recomputed(Operator):
             return (None,) * len(needs)
         variables = [value for value, need in zip(operands, needs, strict=True) if need]
         outs, cotangents = zip(*pairs, strict=True)
-        found = iter(torch.autograd.grad(outs, variables, cotangents, create_graph=create_graph, allow_unused=True))
-        return tuple([next(found) if need else None for need in needs])
+        found = torch.autograd.grad(outs, variables, cotangents, create_graph=create_graph, allow_unused=True)
+        return spread(found, needs)
 
 
 def _bound_divider(route: Route) -> Divider:

@@ -43,6 +43,15 @@ def dense(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> Lay
     return Layout(tuple(shape), tuple(strides), dtype)
 
 
+def same_addresses(layout: Layout, strides: Sequence[int]) -> bool:
+    """Whether `strides` put each element where the layout's do. Those of axes of length 1 do not matter."""
+    return all([size == 1 or a == b for size, a, b in zip(layout.shape, layout.strides, strides, strict=True)])  # noqa: C419
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def memory_order(shape: Sequence[int], *all_strides: Sequence[int]) -> Ints:
     """The axes from outermost to innermost, as PyTorch orders them: by the first strides that tell two axes apart."""
 

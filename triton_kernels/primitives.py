@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilegrad.triton_kernels.compat import INTERPRETING, inline, tl
+from tilegrad.triton_kernels.layout import dtype_name
 
 INTERPRETED = tl.constexpr(INTERPRETING)
 VECTOR_BYTES = 16
@@ -42,7 +43,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:
-    return getattr(tl, str(dtype).removeprefix("torch."))
+    return getattr(tl, dtype_name(dtype))
 
 
 @inline

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilegrad.triton_kernels.compat import Config, kernel, tl
 from tilegrad.triton_kernels.launch import Operand, Plan
-from tilegrad.triton_kernels.layout import cdiv, dense, next_power_of_2
+from tilegrad.triton_kernels.layout import cdiv, dense
 from tilegrad.triton_kernels.primitives import accumulator, read, runtime, store
 
 
@@ -39,7 +39,7 @@ def allocate_parts(plan: Plan, splits: int, out: Operand, extra: Operand | None 
 
 def finish(plan: Plan, parts: Operand, out: Operand, extra: Operand | None = None) -> None:
     splits, columns = parts.shape
-    block_splits = next(block for block in (4, 32, 256) if block >= min(next_power_of_2(splits), 256))
+    block_splits = 4 if splits <= 4 else 32 if splits <= 32 else 256
     block_columns = 2048 // block_splits
     multiple = 4 if columns % 4 == 0 and out.numel % 4 == 0 else 1
     sizes = runtime(splits), runtime(columns, multiple), runtime(out.numel, multiple)

@@ -16,6 +16,7 @@ import torch
 from filelock import FileLock
 
 from tilegrad.triton_kernels.compat import Config
+from tilegrad.triton_kernels.layout import dtype_name
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "tables"
@@ -36,7 +37,7 @@ class Tuned(NamedTuple):
 def bucket(operation: str, dtype: torch.dtype, elements: int, *traits: object) -> str:
     """A table key. Sizes share one from a power of two up to the next."""
     size = f"2^{max(elements, 1).bit_length() - 1}"
-    return "/".join(map(str, (operation, *traits, str(dtype).removeprefix("torch."), size)))
+    return "/".join(map(str, (operation, *traits, dtype_name(dtype), size)))
 
 
 def device_name(device: torch.device) -> str:

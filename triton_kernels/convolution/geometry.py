@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilegrad.triton_kernels.compat import inline, tl
 from tilegrad.triton_kernels.launch import Operand
-from tilegrad.triton_kernels.layout import Ints, Layout, dense, format_order, memory_order
+from tilegrad.triton_kernels.layout import Ints, Layout, dense, format_order, memory_order, same_addresses
 from tilegrad.triton_kernels.primitives import Number, constant, convert, read, runtime, stride, widen
 
 
@@ -44,7 +44,7 @@ def output_layout(geometry: Geometry, x: Layout, filter_shape: Sequence[int]) ->
 def gradient_layouts(x: Layout, weight: Layout) -> list[Layout]:
     """Those of dx, dw and the bias gradient. DDP wants dw to have the filter's strides, on axes of length 1 too."""
     dw = dense(weight.shape, memory_order(weight.shape, weight.strides), weight.dtype)
-    if all([size == 1 or a == b for size, a, b in zip(weight.shape, weight.strides, dw.strides, strict=True)]):  # noqa: C419
+    if same_addresses(weight, dw.strides):
         dw = weight
     return [dense(x.shape, format_order(x.shape, x.strides), x.dtype), dw, Layout(weight.shape[:1], (1,), weight.dtype)]
 
@@ -98,10 +98,10 @@ class Map(NamedTuple):
     column_stride: tl.tensor
 
 
-def map_of(tensor: Operand, vector_axis: int | None) -> Map:
+def map_of(tensor: Operand, vector_axis: int) -> Map:
     """Tells the compiler the alignment that lets it access `vector_axis` in vectors, if that axis has stride 1."""
     multiple = 1
-    if vector_axis is not None and tensor.strides[vector_axis] == 1:
+    if tensor.strides[vector_axis] == 1:
         others = (step for axis, step in enumerate(tensor.strides) if axis != vector_axis and tensor.shape[axis] > 1)
         multiple = math.gcd(8, tensor.shape[vector_axis], *others)
     sizes = (runtime(size, multiple if axis == vector_axis else 1) for axis, size in enumerate(tensor.shape))

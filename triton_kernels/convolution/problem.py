@@ -30,7 +30,7 @@ class Correlation(NamedTuple):
     def tensors(self) -> tuple[Operand | None, ...]:
         return self.source, self.weight, self.bias, self.out
 
-    def scalars(self, vector_axis: int | None) -> tuple[object, ...]:
+    def scalars(self, vector_axis: int) -> tuple[object, ...]:
         """The arguments that follow the tensors in every correlation kernel."""
         maps = map_of(self.source, vector_axis), map_of(self.out, vector_axis)
         bias_stride = runtime(self.bias.strides[0] if self.bias else 0)
@@ -50,7 +50,7 @@ class FilterGradient(NamedTuple):
     def channels_last(self) -> bool:
         return is_channels_last(self.x.shape, self.x.strides)
 
-    def scalars(self, vector_axis: int | None) -> tuple[object, ...]:
+    def scalars(self, vector_axis: int) -> tuple[object, ...]:
         """The arguments that follow x, grad and the partial sums in every filter gradient kernel."""
         maps = map_of(self.x, vector_axis), map_of(self.grad, vector_axis)
         row = runtime(self.dw.numel), runtime(self.dw.numel + (self.dbias.numel if self.dbias else 0))
