@@ -52,9 +52,9 @@ class Problem(NamedTuple):
 def _operand(entry: Any) -> Any:
     if not isinstance(entry, tuple):
         return None if entry is type(None) else entry(3)
-    shape, strides, dtype, device, is_aligned = entry
-    buffer = torch.empty(2 + inner_product([max(size - 1, 0) for size in shape], strides), dtype=dtype, device=device)
-    return fill(buffer).as_strided(shape, strides, 0 if is_aligned else 1)
+    shape, strides, dtype, device, misalignment = entry
+    first, last = misalignment // dtype.itemsize, inner_product([max(size - 1, 0) for size in shape], strides)
+    return fill(torch.empty(first + last + 1, dtype=dtype, device=device)).as_strided(shape, strides, first)
 
 
 def problems_of(case: Case, device: str) -> dict[str, Problem]:

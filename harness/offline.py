@@ -4,19 +4,14 @@ import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
-from tilegrad.layers import compat as torch_compat
-from tilegrad.layers import routing
 from tilegrad.triton_kernels import compat
 from tilegrad.triton_kernels.assembly.kernel import assemble_kernel
-from tilegrad.triton_kernels.launch import Launch
+from tilegrad.triton_kernels.cards import CARDS, StandIn
+from tilegrad.triton_kernels.launch import Launch, standing_in
 from tilegrad.triton_kernels.layout import Ints
-
-# The most shared memory that one program may use, by compute capability.
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 
 def tensor_bytes(values: Any) -> int:
@@ -80,14 +75,9 @@ def compiling_for(capability: int) -> Iterator[list[Compiled]]:
         raise RuntimeError("offline compiles need Triton's compiler; unset TRITON_INTERPRET")
     compiled: list[Compiled] = []
 
-    def compile_only(launch: Launch, values: list[Any]) -> None:
-        tensors = launch.tensors_of(values)
+    def compile_only(launch: Launch, tensors: tuple[Any, ...]) -> None:
         compiled.append(Compiled(launch.compile(tensors), launch.grid, _touched_bytes(launch, tensors)))
 
-    with (
-        compat.offline_target(capability),
-        mock.patch.object(routing, "on_gpu", lambda tensor: True),
-        mock.patch.object(torch_compat, "are_plain", torch_compat.has_plain_types),
-        mock.patch.object(Launch, "run", compile_only),
-    ):
+    stand_in = StandIn(CARDS[capability], compile_only, as_gpu=True)
+    with compat.driver_for(capability, f"sm_{capability}"), standing_in(stand_in):
         yield compiled

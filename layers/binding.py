@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tilegrad.layers import compat, routing
 from tilegrad.layers.routing import Route
+from tilegrad.triton_kernels.cards import host
 from tilegrad.triton_kernels.launch import Needs, Planner
 from tilegrad.triton_kernels.layout import Layout, layout_of, same_addresses
 
@@ -74,13 +75,18 @@ class Operator:
     def __call__(self, route: Route, attrs: Any, needs: Needs, *operands: Any) -> Results:
         if is_dynamo_compiling() or route.registered:  # This comes first: Dynamo cannot trace the checks below.
             return self.compiled(route, attrs, needs, operands)
-        if not compat.are_plain(operands):
+        if not compat.are_plain(operands) and not _is_only_counted(operands):
             if not _is_only_observed(operands):
                 return self.formula(attrs, needs, *operands)
             route = _WITHOUT_KERNELS
         if torch.is_grad_enabled() and compat.any_requires_grad(*operands):
             return self.apply((route, attrs, needs), *operands)
         return self.run(route, attrs, needs, operands)
+
+
+def _is_only_counted(operands: tuple[Any, ...]) -> bool:
+    """Meta tensors, or any under a counter, while a stand-in takes the launches and reads no values."""
+    return host.stand_in is not None and host.stand_in.as_gpu and compat.has_plain_types(operands)
 
 
 def _is_only_observed(operands: tuple[Any, ...]) -> bool:

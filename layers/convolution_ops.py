@@ -16,7 +16,7 @@ from tilegrad.layers.routing import Route
 from tilegrad.triton_kernels.convolution.geometry import Geometry, gradient_layouts, output_layout
 from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad, plan_forward, plan_input_grad
 from tilegrad.triton_kernels.convolution.routes import NO_GAIN, gains_per_product
-from tilegrad.triton_kernels.convolution.sliding import MAX_TAPS
+from tilegrad.triton_kernels.convolution.sliding_tiles import MAX_TAPS
 from tilegrad.triton_kernels.launch import Needs
 from tilegrad.triton_kernels.layout import Layout, is_channels_last, layout_of
 

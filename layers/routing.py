@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilegrad.triton_kernels import compat
+from tilegrad.triton_kernels.cards import host
 from tilegrad.triton_kernels.launch import LimitError, Needs, Plan, Planner, signature_of
 
 BACKENDS = ("auto", "triton", "torch")
@@ -77,11 +78,11 @@ def observe(observer: Callable[[Decision], None]) -> Iterator[None]:
 
 
 def on_gpu(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and compat.HAS_TRITON
+    return compat.HAS_TRITON if tensor.is_cuda else host.stand_in is not None and host.stand_in.as_gpu
 
 
 def can_force_kernels(tensor: torch.Tensor) -> bool:
-    return on_gpu(tensor) or (compat.INTERPRETING and tensor.is_cpu)
+    return on_gpu(tensor) or (tensor.is_cpu and (compat.INTERPRETING or host.stand_in is not None))
 
 
 def is_capturing() -> bool:
@@ -102,7 +103,7 @@ def why_torch(backend: str, tensor: torch.Tensor) -> str | None:
     if not can_force_kernels(tensor):
         raise RuntimeError(
             f'backend "triton" got a tensor on {tensor.device}. It needs CUDA tensors or, for CPU tensors, '
-            "TRITON_INTERPRET=1 in the environment before Triton is imported"
+            "`tilegrad.harness.emulated` or TRITON_INTERPRET=1 in the environment before Triton is imported"
         )
     return None
 

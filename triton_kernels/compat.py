@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import re
 import subprocess
 import tempfile
@@ -13,7 +14,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 
 __all__ = ["Config", "libdevice", "tl"]
 
@@ -30,11 +30,12 @@ HAS_TRITON = triton is not None
 INTERPRETING: bool = HAS_TRITON and triton.knobs.runtime.interpret
 TRITON_VERSION: str = triton.__version__ if HAS_TRITON else "none"
 _interpreter_lock = threading.Lock()
-_host = SimpleNamespace(capability=90)  # what CPU tensors are planned for
+KERNEL_NAMES: set[str] = set()  # of all that the host can launch
 
 
 def kernel(function: Callable[..., None], do_not_specialize: tuple[str, ...] = ()) -> Any:
     """Declares a function that the host launches."""
+    KERNEL_NAMES.add(function.__name__)
     return triton.jit(function, do_not_specialize=do_not_specialize) if HAS_TRITON else function
 
 
@@ -118,32 +119,46 @@ def record_launches() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def offline_target(capability: int) -> Iterator[None]:
-    """Makes `kernel.warmup` compile for an NVIDIA architecture, such as 90, that this machine need not have."""
+def driver_for(capability: int, name: str, **methods: Any) -> Iterator[None]:
+    """Makes Triton compile for an NVIDIA architecture, such as 90, that this machine need not have.
+
+    Triton keeps one cache of kernels for each `name`. To launch them too, it needs further `methods` of a driver.
+    """
     from triton.backends.compiler import GPUTarget
 
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: f"sm_{capability}",  # Triton keeps one cache of kernels for each device.
+        get_current_device=lambda: name,
         get_current_stream=lambda device: 0,
+        **methods,
     )
-    with _replaced(triton.runtime.driver, "_active", driver), _replaced(_host, "capability", capability):
+    with _replaced(triton.runtime.driver, "_active", driver):
         yield
 
 
-def capability(device: torch.device) -> int:
-    """The compute capability that tiles are chosen for, as in 90 for an H100."""
-    if device.type != "cuda":
-        return _host.capability
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+@contextlib.contextmanager
+def ptx_as_binary() -> Iterator[None]:
+    """Stops compiles before ptxas, so that a kernel's binary is its PTX. Those stay out of Triton's usual cache."""
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    cache = triton.knobs.cache
+    with _replaced(CUDABackend, "make_cubin", lambda self, ptx, *rest: ptx.encode()), cache.scope():
+        if os.path.basename(cache.dir) != "ptx":
+            cache.dir = os.path.join(cache.dir, "ptx")
+        yield
+
+
+def dump_binary(compiled: Any, *options: str) -> str:
+    """What `cuobjdump` prints for a compiled kernel."""
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [tools.cuobjdump.path, *options, cubin.name]
+        return subprocess.check_output(command, text=True, env={"PATH": os.path.dirname(tools.nvdisasm.path)})
 
 
 def registers_and_stack(compiled: Any) -> tuple[int, int]:
     """Registers and bytes of stack that a thread of a compiled kernel uses. Spilled registers go to the stack."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", usage)
+    [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", dump_binary(compiled, "-res-usage"))
     return int(registers), int(stack)

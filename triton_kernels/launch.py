@@ -6,21 +6,28 @@ cached. A later call costs one look-up, the allocations, and a call of each comp
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from tilegrad.triton_kernels import tuning
-from tilegrad.triton_kernels.compat import INTERPRETING, Config, capability, interpreted_launch, runner_of, tl
+from tilegrad.triton_kernels.cards import Card, StandIn, card_of, host
+from tilegrad.triton_kernels.compat import INTERPRETING, Config, interpreted_launch, runner_of, tl
 from tilegrad.triton_kernels.layout import Ints, Layout, inner_product, with_item
 
 MAX_RANK = 16
+MAX_PROGRAMS = 65535  # along the second axis of a grid
 MAX_PLANS = 4096  # for each planner
 MAX_INT32_OFFSET = 2**31 - 2**24  # The margin keeps a last, partial tile and padded coordinates from wrapping.
+ALIGNMENT = 16  # Triton compiles anew for pointers that are a multiple of it.
+# Unless told otherwise Triton's floor and fmod flush subnormals to zero, and from 3.9 on it warns that it may stop
+# fusing a multiply with an add.
+ARITHMETIC = {"enable_reflect_ftz": False, "enable_fp_fusion": True}
 
 Needs = tuple[bool, ...]  # which of an operation's results to compute
 Signature = tuple[Any, ...]
@@ -40,6 +47,29 @@ def clear_caches() -> None:
         clear()
 
 
+@contextlib.contextmanager
+def _planning_with(name: str, value: object) -> Iterator[None]:
+    """No plan from inside the block is used outside it."""
+    previous = getattr(host, name)
+    setattr(host, name, value)
+    clear_caches()
+    try:
+        yield
+    finally:
+        setattr(host, name, previous)
+        clear_caches()
+
+
+def standing_in(stand_in: StandIn) -> contextlib.AbstractContextManager[None]:
+    """Plans and launches for a card that is not there."""
+    return _planning_with("stand_in", stand_in)
+
+
+def as_if_large() -> contextlib.AbstractContextManager[None]:
+    """Plans as if any input filled the card, so that a small one gets the tiles and loops of a large one."""
+    return _planning_with("is_always_full", True)
+
+
 class LimitError(ValueError):
     """Valid input that lies past a limit of the kernels."""
 
@@ -53,6 +83,7 @@ class Operand(NamedTuple):
     slot: int  # among the run's values
     view: Callable[[Any], Any] | None = None  # applied to that value on every run
     is_number: bool = False  # a Python number, in place of a 0-d tensor
+    is_aligned: bool = True  # as the run's value is, before any view
 
     @property
     def layout(self) -> Layout:
@@ -102,10 +133,16 @@ class Launch:
 
     def __init__(self, kernel: Any, grid: Ints, tensors: Sequence[Any], scalars: Sequence[Any], config: Config) -> None:
         self.kernel, self.grid, self.scalars = kernel, (*grid, 1, 1)[:3], tuple(scalars)
-        # Unless told otherwise, Triton's floor and fmod flush subnormals to zero.
-        self.options = {"num_warps": config.num_warps, "num_stages": config.num_stages, "enable_reflect_ftz": False}
+        self.options = {
+            "num_warps": config.num_warps,
+            "num_stages": config.num_stages,
+            "maxnreg": config.maxnreg,
+            **ARITHMETIC,
+        }
         self.tensors_of = _fetcher(tensors)
         self.runner: Callable[[tuple[Any, ...]], None] = self._interpret if INTERPRETING else self._compile_and_launch
+        if host.stand_in and (hook := host.stand_in.launch):
+            self.runner = lambda arguments: hook(self, arguments[: len(tensors)])
 
     def _interpret(self, arguments: tuple[Any, ...]) -> None:
         with interpreted_launch():
@@ -127,6 +164,7 @@ class Plan:
 
     def __init__(self, signature: Signature, forced: Config | None = None) -> None:
         self.device: torch.device = next(entry[3] for entry in signature if isinstance(entry, tuple))
+        self.card: Card = card_of(self.device)
         self.operands = [_operand(entry, slot) for slot, entry in enumerate(signature)]
         self.buffers: list[Layout] = []
         self.launches: list[Launch] = []
@@ -145,9 +183,8 @@ class Plan:
         if self.config is None:
             self.config = candidates[0]
             tuned = tuning.stored(self.device).get(key)
-            for candidate in candidates:
-                if tuned and _settings(candidate) == _settings(tuned.config):
-                    self.config, self.saved_us = candidate, tuned.torch_us - tuned.kernel_us
+            if tuned and _settings(tuned.config) in map(_settings, candidates):
+                self.config, self.saved_us = tuned.config, tuned.torch_us - tuned.kernel_us
         return self.config
 
     def allocate(self, layout: Layout) -> Operand:
@@ -155,9 +192,12 @@ class Plan:
         self._reach = max(self._reach, _reach(layout))
         return Operand(*layout, len(self.operands) + len(self.buffers) - 1)
 
+    def needs_int64(self) -> bool:
+        """Whether some count or offset, in the operands or in the buffers so far, is too large for int32."""
+        return self._reach > MAX_INT32_OFFSET
+
     def index_type(self) -> tl.dtype:
-        """The integer type that holds every count and offset in the operands and in the buffers so far."""
-        return tl.int64 if self._reach > MAX_INT32_OFFSET else tl.int32
+        return tl.int64 if self.needs_int64() else tl.int32
 
     def launch(self, kernel: Any, grid: Ints, tensors: Sequence[Any], scalars: Sequence[Any], config: Config) -> None:
         if math.prod(grid):
@@ -183,20 +223,27 @@ def _reach(layout: Layout) -> int:
 
 
 def _settings(config: Config) -> tuple[Any, ...]:
-    return config.kwargs, config.num_warps, config.num_stages
+    """What makes a configuration one of the candidates. Any count of programs is safe, and theirs follow the card."""
+    tile = dict(config.kwargs)
+    if type(programs := tile.get("programs")) is int and 0 <= programs <= MAX_PROGRAMS:
+        tile["programs"] = None
+    return repr(sorted(tile.items())), repr(config.num_warps), repr(config.num_stages)
 
 
 def _operand(entry: Any, slot: int) -> Operand | None:
     if isinstance(entry, tuple):
-        return Operand(tuple(entry[0]), entry[1], entry[2], slot)
+        return Operand(tuple(entry[0]), entry[1], entry[2], slot, is_aligned=entry[4] == 0)
     return None if entry is type(None) else Operand((), (), torch.float64, slot, is_number=True)
 
 
 def signature_of(operands: Sequence[Any]) -> Signature:
-    """All that a plan or a compiled kernel may assume of its operands. A cached runner checks nothing itself."""
+    """All that a plan or a compiled kernel may assume of its operands. A cached runner checks nothing itself.
+
+    It holds how far each pointer is from aligned, not just whether it is: that settles it for a tensor's parts too.
+    """
     return tuple(
         [
-            (operand.shape, operand.stride(), operand.dtype, operand.device, operand.data_ptr() % 16 == 0)
+            (operand.shape, operand.stride(), operand.dtype, operand.device, operand.data_ptr() % ALIGNMENT)
             if isinstance(operand, torch.Tensor)
             else type(operand)
             for operand in operands
@@ -206,7 +253,7 @@ def signature_of(operands: Sequence[Any]) -> Signature:
 
 def signature_for(layouts: Sequence[Layout | None], device: torch.device) -> Signature:
     """The signature that aligned tensors with these layouts would have."""
-    return tuple(type(None) if layout is None else (*layout, device, True) for layout in layouts)
+    return tuple(type(None) if layout is None else (*layout, device, 0) for layout in layouts)
 
 
 class Planner:
@@ -226,11 +273,11 @@ class Planner:
             plan.results_of = _fetcher(self.fill(plan, attrs, needs, *plan.operands))
         except LimitError as error:
             plan.refusal, plan.saved_us = str(error), 0
-        if not _is_supported(plan.device):
+        if not _is_supported(plan):
             plan.saved_us = 0
         return plan
 
 
-def _is_supported(device: torch.device) -> bool:
+def _is_supported(plan: Plan) -> bool:
     """Whether kernels may be picked unasked on a device: they are built for NVIDIA's Ampere and later."""
-    return device.type != "cuda" or (not INTERPRETING and torch.version.hip is None and capability(device) >= 80)
+    return plan.device.type != "cuda" or (not INTERPRETING and torch.version.hip is None and plan.card.capability >= 80)

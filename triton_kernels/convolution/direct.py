@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilegrad.triton_kernels.compat import Config, inline, kernel, tl
 from tilegrad.triton_kernels.convolution.geometry import (
+    CHANNELS,
     Map,
     Stencil,
     Taps,
@@ -13,7 +14,7 @@ from tilegrad.triton_kernels.convolution.geometry import (
     read_map,
     tap,
 )
-from tilegrad.triton_kernels.convolution.problem import CHANNELS, Correlation
+from tilegrad.triton_kernels.convolution.problem import Correlation
 from tilegrad.triton_kernels.launch import Plan
 from tilegrad.triton_kernels.layout import cdiv
 from tilegrad.triton_kernels.primitives import read, store, widen
@@ -102,5 +103,5 @@ def correlate(plan: Plan, problem: Correlation, config: Config) -> None:
     images, channels, rows, columns = problem.out.shape
     block_pixels, block_channels = config.kwargs["pixels"], config.kwargs["channels"]
     grid = (cdiv(images * rows * columns, block_pixels) * cdiv(channels, block_channels),)
-    scalars = *problem.scalars(CHANNELS), plan.index_type(), block_pixels, block_channels
+    scalars = *problem.scalars(CHANNELS, CHANNELS), plan.index_type(), block_pixels, block_channels
     plan.launch(direct_kernel, grid, problem.tensors(), scalars, config)

@@ -7,8 +7,8 @@ import math
 import torch
 
 from tilegrad.triton_kernels.compat import Config, kernel, tl
-from tilegrad.triton_kernels.convolution.geometry import Map, Stencil, element, read_map, tap
-from tilegrad.triton_kernels.convolution.problem import CHANNELS, FilterGradient
+from tilegrad.triton_kernels.convolution.geometry import CHANNELS, Map, Stencil, element, read_map, tap
+from tilegrad.triton_kernels.convolution.problem import FilterGradient
 from tilegrad.triton_kernels.launch import Plan
 from tilegrad.triton_kernels.layout import cdiv
 from tilegrad.triton_kernels.primitives import dot, read, runtime, widen
@@ -96,7 +96,7 @@ def filter_candidates(problem: FilterGradient) -> list[Config]:
     return [
         Config({"kernel": "gemm", "taps": taps, "pixels": pixels, "channels": channels, "programs": programs}, warps)
         for taps, pixels, channels, warps in tiles
-        for programs in (264, 528)
+        for programs in (2 * problem.card.multiprocessors, 4 * problem.card.multiprocessors)
     ]
 
 
@@ -121,6 +121,6 @@ def filter_gradient(plan: Plan, problem: FilterGradient, config: Config) -> None
     grouping = runtime(group_channels, math.gcd(group_channels, 4)), runtime(channel_blocks)
     precision = "tf32" if problem.allow_tf32 else "ieee"
     blocks = tile["taps"], tile["pixels"], tile["channels"]
-    scalars = *problem.scalars(CHANNELS), grouping, plan.index_type(), precision, *blocks
+    scalars = *problem.scalars(CHANNELS, CHANNELS), grouping, plan.index_type(), precision, *blocks
     plan.launch(gemm_filter_kernel, (programs, splits), (problem.x, problem.grad, parts), scalars, config)
     finish(plan, parts, problem.dw, problem.dbias)

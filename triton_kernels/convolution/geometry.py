@@ -11,6 +11,8 @@ from tilegrad.triton_kernels.launch import Operand
 from tilegrad.triton_kernels.layout import Ints, Layout, dense, format_order, memory_order, same_addresses
 from tilegrad.triton_kernels.primitives import Number, constant, convert, read, runtime, stride, widen
 
+CHANNELS, COLUMNS = 1, 3  # axes
+
 
 class Geometry(NamedTuple):
     row_stride: int
@@ -71,6 +73,10 @@ class Stencil(NamedTuple):
     fan_out: int = 1  # filters that read each source channel
     fan_in: int = 1  # filters summed into each output channel
 
+    @property
+    def taps(self) -> int:
+        return self.rows.size * self.columns.size
+
     def transposed(self) -> Stencil:
         return Stencil(self.rows.transposed(), self.columns.transposed(), self.fan_in, self.fan_out)
 
@@ -98,18 +104,26 @@ class Map(NamedTuple):
     column_stride: tl.tensor
 
 
-def map_of(tensor: Operand, vector_axis: int) -> Map:
-    """Tells the compiler the alignment that lets it access `vector_axis` in vectors, if that axis has stride 1."""
-    multiple = 1
-    if tensor.strides[vector_axis] == 1:
-        others = (step for axis, step in enumerate(tensor.strides) if axis != vector_axis and tensor.shape[axis] > 1)
-        multiple = math.gcd(8, tensor.shape[vector_axis], *others)
+def vector_multiple(tensor: Operand, vector_axis: int) -> int:
+    """How many neighbours along an axis, up to 8, lie side by side from a multiple of that many elements."""
+    others = (step for axis, step in enumerate(tensor.strides) if axis != vector_axis and tensor.shape[axis] > 1)
+    return math.gcd(8, tensor.shape[vector_axis], *others) if tensor.strides[vector_axis] == 1 else 1
+
+
+def map_of(tensor: Operand, vector_axis: int, fixed_pitch: bool = False) -> Map:
+    """Tells the compiler the alignment that lets it access `vector_axis` in vectors, if that axis has stride 1.
+
+    `fixed_pitch` tells it the distance between columns too, so that a wide lane needs one address and not one for each
+    column. In channels_last that distance belongs to the layer, and other input sizes do not compile anew.
+    """
+    multiple = vector_multiple(tensor, vector_axis)
     sizes = (runtime(size, multiple if axis == vector_axis else 1) for axis, size in enumerate(tensor.shape))
     strides = (
         stride(step, multiple) if size > 1 or axis == vector_axis else runtime(0, multiple)
         for axis, (size, step) in enumerate(zip(tensor.shape, tensor.strides, strict=True))
     )
-    return Map(*sizes, *strides)
+    numbers = Map(*sizes, *strides)
+    return numbers._replace(column_stride=constant(tensor.strides[3])) if fixed_pitch else numbers
 
 
 def filter_strides(weight: Operand, flipped: bool = False) -> tuple[Number, ...]:

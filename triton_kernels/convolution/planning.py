@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from tilegrad.triton_kernels.compat import Config, capability
-from tilegrad.triton_kernels.convolution import banded, direct, gemm, sliding
-from tilegrad.triton_kernels.convolution.geometry import Geometry, gradient_layouts, output_layout, stencil_of
+from tilegrad.triton_kernels.compat import Config
+from tilegrad.triton_kernels.convolution import banded, direct, gemm, sliding, sliding_tiles
+from tilegrad.triton_kernels.convolution.geometry import Geometry, Stencil, gradient_layouts, output_layout, stencil_of
 from tilegrad.triton_kernels.convolution.problem import Correlation, FilterGradient
 from tilegrad.triton_kernels.convolution.routes import expected_gains
 from tilegrad.triton_kernels.launch import LimitError, Needs, Operand, Plan, Planner
@@ -51,7 +51,9 @@ def _choose(
 
 def _correlate(plan: Plan, part: str, geometry: Geometry, x: Operand, problem: Correlation) -> list[Operand]:
     _check_limits(geometry, problem.weight)
-    candidates = sliding.correlation_candidates(problem) + banded.correlation_candidates(problem)
+    by_rows, by_bands = sliding_tiles.correlation_candidates(problem), banded.correlation_candidates(problem)
+    is_banded = _suits_bands(problem.out, problem.stencil) and 8 < problem.out.shape[3] <= 32
+    candidates = by_bands + by_rows if is_banded else by_rows + by_bands
     candidates = candidates or direct.correlation_candidates(problem)
     config = _choose(plan, part, FilterSettings(geometry, False), x, problem.weight, candidates)
     KERNELS[config.kwargs["kernel"]].correlate(plan, problem, config)
@@ -64,9 +66,7 @@ def plan_forward(
 ) -> list[Operand]:
     """For depthwise filters only."""
     out = plan.allocate(output_layout(geometry, x.layout, weight.shape))
-    problem = Correlation(
-        x, weight, bias, out, stencil_of(geometry, weight.shape), flipped=False, capability=capability(plan.device)
-    )
+    problem = Correlation(x, weight, bias, out, stencil_of(geometry, weight.shape), flipped=False, card=plan.card)
     return _correlate(plan, "forward", geometry, x, problem)
 
 
@@ -83,7 +83,7 @@ def plan_input_grad(
         dx,
         stencil_of(geometry, weight.shape).transposed(),
         flipped=True,
-        capability=capability(plan.device),
+        card=plan.card,
     )
     return _correlate(plan, "input_grad", geometry, x, problem)
 
@@ -97,16 +97,16 @@ def plan_filter_grad(
     _, dw_layout, bias_layout = gradient_layouts(x.layout, weight.layout)
     dw, dbias = plan.allocate(dw_layout), plan.allocate(bias_layout) if needs[2] else None
     stencil = stencil_of(settings.geometry, weight.shape)
-    problem = FilterGradient(x, grad, dw, dbias, stencil, settings.allow_tf32, capability(plan.device))
-    by_rows, by_bands = sliding.filter_candidates(problem), banded.filter_candidates(problem)
-    candidates = by_bands + by_rows if _bands_are_faster(problem) else by_rows + by_bands
+    problem = FilterGradient(x, grad, dw, dbias, stencil, settings.allow_tf32, plan.card)
+    by_rows, by_bands = sliding_tiles.filter_candidates(problem), banded.filter_candidates(problem)
+    is_banded = _suits_bands(x, stencil) and (8 if stencil.rows.size > 3 else 16) < x.shape[3] <= 64
+    candidates = by_bands + by_rows if is_banded else by_rows + by_bands
     config = _choose(plan, "filter_grad", settings, x, weight, candidates or gemm.filter_candidates(problem))
     KERNELS[config.kwargs["kernel"]].filter_gradient(plan, problem, config)
     return [dw, dbias]
 
 
-def _bands_are_faster(problem: FilterGradient) -> bool:
-    """On an H100 tensor cores win for small filters too, in half precision, once the map is wide enough."""
-    (_, _, height, width), columns = problem.dw.shape, problem.x.shape[3]
-    is_half = problem.x.dtype in (torch.float16, torch.bfloat16)
-    return is_half and not problem.channels_last and height == width and (8 if height > 3 else 16) < columns <= 64
+def _suits_bands(maps: Operand, stencil: Stencil) -> bool:
+    """On an H100 tensor cores win for small filters too, in NCHW half precision, on maps of the right width."""
+    is_half = maps.dtype in (torch.float16, torch.bfloat16)
+    return is_half and not is_channels_last(maps.shape, maps.strides) and stencil.rows.size == stencil.columns.size > 1

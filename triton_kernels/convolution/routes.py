@@ -1,4 +1,4 @@
-"""Where "auto" picks a convolution kernel, and where PyTorch."""
+"""Where "auto" picks a convolution kernel, and where PyTorch. A tuning table overrides every rule."""
 
 from __future__ import annotations
 
@@ -12,70 +12,83 @@ from tilegrad.triton_kernels.convolution.geometry import Geometry
 from tilegrad.triton_kernels.layout import Ints, Layout, is_channels_last
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+HALF, ANY = (FP16, BF16), (FP16, BF16, FP32)
+NCHW, NHWC = False, True
+SMALL, LARGE = range(3, 6), range(9, 128)
+MAX_TIMED_BAND_COLUMNS = 64
+
+# What a rule rests on. TIMED: this kernel design beat PyTorch on an H100. ESTIMATED: its time, estimated from its
+# machine code, beats PyTorch's timed cost by 1.3x or is within 1.2x of the memory floor. Estimates of the forward
+# kernel read low, and are divided by 0.8 first. Those of the banded and GEMM kernels are too rough to use.
+TIMED, ESTIMATED = "timed", "estimated"
 
 
 class Gains(NamedTuple):
     """Device time that the kernel saves over PyTorch. Zero means that PyTorch runs."""
 
-    forward: float
-    input_grad: float
-    filter_grad: float
+    forward: float = 0
+    input_grad: float = 0
+    filter_grad: float = 0
 
 
-class Route(NamedTuple):
-    group_channels: Container[int]
+class Rule(NamedTuple):
     filter_sizes: Container[int]
+    stride: int
     channels_last: bool
     dtypes: Container[torch.dtype]
-    gains: Gains  # in picoseconds for each multiply-add
+    gains: Gains  # in picoseconds for each multiply-add. Their sizes decide only when a converted layer steps aside.
+    basis: str
 
 
-DEPTHWISE, GROUPED, LARGE = (1,), range(4, 17), range(9, 128)
-
-# From timings of these kernel designs on an H100, at stride 1 and, for the filter gradient, stride 2. What the table
-# leaves out goes to PyTorch until `tilegrad-bench tune` finds a kernel faster. The sizes of the gains decide only when
-# a converted layer steps aside.
 # fmt: off
-ROUTES = (
-    #     channels   filter       NHWC   dtypes               forward input  filter
-    Route(DEPTHWISE, range(3, 6), False, (BF16, FP32),  Gains(0.6,    0.8,   1.2)),
-    Route(DEPTHWISE, range(3, 6), False, (FP16,),       Gains(0.05,   0.06,  0.2)),
-    Route(DEPTHWISE, range(6, 8), False, (FP16, BF16, FP32), Gains(0.6, 0.8, 1.2)),
-    Route(DEPTHWISE, range(3, 6), True,  (BF16,),       Gains(0,      0.1,   0.03)),
-    Route(DEPTHWISE, range(3, 6), True,  (FP32,),       Gains(0,      0,     0.05)),
-    Route(DEPTHWISE, (7,),        True,  (FP16, BF16),  Gains(0.005,  0.2,   0)),
-    Route(DEPTHWISE, (7,),        True,  (FP32,),       Gains(0.23,   0.24,  2.7)),
-    Route(DEPTHWISE, LARGE,       False, (FP16, BF16),  Gains(0.3,    0.5,   1.3)),
-    Route(DEPTHWISE, LARGE,       True,  (FP16, BF16),  Gains(0.9,    1.0,   1.2)),
-    Route(DEPTHWISE, LARGE,       False, (FP32,),       Gains(0.1,    0.3,   1.1)),
-    Route(DEPTHWISE, LARGE,       True,  (FP32,),       Gains(0.2,    0.8,   0.25)),
-    Route(GROUPED,   (3,),        True,  (FP32,),       Gains(0,      0,     0.06)),
+DEPTHWISE_RULES = (
+    #    filter       stride      dtypes              forward input  filter
+    Rule(SMALL,       1,    NCHW, (BF16, FP32), Gains(0.6,    0.8,   1.2),   TIMED),
+    Rule(SMALL,       1,    NCHW, (FP16,),      Gains(0.05,   0.06,  0.2),   TIMED),
+    Rule((6, 7),      1,    NCHW, ANY,          Gains(0.6,    0.8,   1.2),   TIMED),
+    Rule((3,),        2,    NCHW, ANY,          Gains(0,      0,     0.9),   TIMED),
+    # ATen's own kernels take these, at the cost for each result that was timed at stride 1.
+    Rule(range(3, 8), 2,    NCHW, (BF16, FP32), Gains(0.1,    0.8,   0.9),   ESTIMATED),
+    Rule((3,),        1,    NHWC, (BF16,),      Gains(0,      0.15,  0.07),  ESTIMATED),
+    Rule((3,),        1,    NHWC, (FP16, FP32), Gains(0,      0,     0.01),  ESTIMATED),
+    Rule((3,),        2,    NHWC, ANY,          Gains(0,      0,     0.08),  ESTIMATED),
+    Rule((5,),        1,    NHWC, (BF16, FP32), Gains(0.06,   0.14,  0.045), ESTIMATED),
+    Rule((5,),        1,    NHWC, (FP16,),      Gains(0,      0,     0.04),  ESTIMATED),
+    Rule((7,),        1,    NHWC, HALF,         Gains(0.065,  0.25,  0.03),  ESTIMATED),
+    Rule((7,),        1,    NHWC, (FP32,),      Gains(0.28,   0.29,  2.7),   ESTIMATED),
+    Rule(LARGE,       1,    NCHW, HALF,         Gains(0.3,    0.5,   1.3),   TIMED),
+    Rule(LARGE,       1,    NHWC, HALF,         Gains(0.9,    1.0,   1.2),   TIMED),
+    Rule(LARGE,       1,    NCHW, (FP32,),      Gains(0.1,    0.3,   1.1),   TIMED),
+    Rule(LARGE,       1,    NHWC, (FP32,),      Gains(0.2,    0.8,   0.25),  TIMED),
+)
+GROUPED_RULES = (  # for 4 to 16 channels in a group, with TF32
+    Rule((3,),        1,    NHWC, (FP32,),      Gains(0,      0,     0.06),  TIMED),
 )
 # fmt: on
-NO_GAIN = Gains(0, 0, 0)
+NO_GAIN = Gains()
 
 
 def gains_per_product(geometry: Geometry, x: Layout, filter_shape: Ints, allow_tf32: bool) -> Gains:
-    """The table's row for a convolution, with the exceptions to it."""
+    """For each part of a convolution, the gain of the first rule that gives it one."""
     filters, group_channels, size, width = filter_shape
-    channels_last, stride = is_channels_last(x.shape, x.strides), max(geometry.strides)
-    is_usual = size == width and geometry.dilations == (1, 1) and filters == x.shape[1] and geometry.groups > 1
-    if (
-        not is_usual
-        or stride > (2 if size <= 7 and group_channels == 1 else 1)
-        or (group_channels > 1 and not allow_tf32)
-    ):
+    channels_last, stride, columns = is_channels_last(x.shape, x.strides), geometry.row_stride, x.shape[3]
+    is_square = size == width and geometry.dilations == (1, 1) and stride == geometry.column_stride
+    if not is_square or filters != x.shape[1] or geometry.groups == 1:
         return NO_GAIN
-    for route in ROUTES:
-        is_kind = group_channels in route.group_channels and size in route.filter_sizes
-        if is_kind and channels_last == route.channels_last and x.dtype in route.dtypes:
-            if stride > 1 and channels_last:  # Only the filter gradient was timed, and the other margins are thin.
-                return Gains(0, 0, route.gains.filter_grad)
-            # On a small map most of a band multiplies padding. Half precision was timed to win up to 13x13.
-            if size > (7 if x.dtype == FP32 else 13) and not channels_last and x.shape[3] < 14:
-                return Gains(0, route.gains.input_grad, route.gains.filter_grad)
-            return route.gains
-    return NO_GAIN
+    if size > 7 and columns > MAX_TIMED_BAND_COLUMNS:
+        return NO_GAIN
+    rules = (
+        DEPTHWISE_RULES if group_channels == 1 else GROUPED_RULES if 4 <= group_channels <= 16 and allow_tf32 else ()
+    )
+    gains = NO_GAIN
+    for rule in rules:
+        is_kind = size in rule.filter_sizes and stride == rule.stride and channels_last == rule.channels_last
+        if is_kind and x.dtype in rule.dtypes:
+            gains = Gains(*[earlier or its for earlier, its in zip(gains, rule.gains, strict=True)])
+    # On a small map most of a band multiplies padding. Half precision was timed to win up to 13x13.
+    if size > (7 if x.dtype == FP32 else 13) and not channels_last and columns < 14:
+        return Gains(0, gains.input_grad, gains.filter_grad)
+    return gains
 
 
 def expected_gains(geometry: Geometry, x: Layout, filter_shape: Ints, allow_tf32: bool) -> Gains:

@@ -10,6 +10,7 @@ from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.layout import Ints, next_power_of_2
 
 SMALL = 2**16  # Below this many elements a launch costs more than any tile can save.
+FEW, MANY = 8, 32  # programs for each multiprocessor
 
 
 class Axis(NamedTuple):
@@ -70,27 +71,27 @@ def blocks_of(extents: Ints, config: Config) -> Ints:
     return outer_block, kept_block * room if kept > kept_block else kept_block, cross_block, inner_block
 
 
-def candidates(extents: Ints, itemsize: int, second_order: bool) -> list[Config]:
+def candidates(extents: Ints, itemsize: int, second_order: bool, multiprocessors: int) -> list[Config]:
     """The rule's tile, from the fastest measured on an H100 for each pattern of broadcast, then the others to try."""
     outer, kept, _, inner = extents
     half = itemsize <= 2
     if itemsize == 8 or math.prod(extents) < SMALL:
-        rule = 512 if itemsize == 8 else 1024, 4224
+        rule = 512 if itemsize == 8 else 1024, MANY
     elif outer == inner == 1:  # no sum
-        rule = 1024 if half and not second_order else 512, 4224
+        rule = 1024 if half and not second_order else 512, MANY
     elif outer == 1:  # a divisor for each row
-        rule = 2048 if half or inner > 64 else 512, 4224
+        rule = 2048 if half or inner > 64 else 512, MANY
     elif not half:
-        rule = 2048, 4224
+        rule = 2048, MANY
     elif inner > 1:  # for each channel
-        rule = 1024, 1056 if second_order else 4224
+        rule = 1024, FEW if second_order else MANY
     elif kept % 256:  # for each column, in blocks that are not full
-        rule = 512, 4224
+        rule = 512, MANY
     else:
-        rule = 2048 if second_order else 1024, 1056
-    tiles = [rule, *((block, programs) for block in (512, 1024, 2048) for programs in (1056, 4224))]
+        rule = 2048 if second_order else 1024, FEW
+    tiles = [rule, *((block, programs) for block in (512, 1024, 2048) for programs in (FEW, MANY))]
     return [
-        Config({"block": block, "programs": programs, "narrow": narrow})
+        Config({"block": block, "programs": programs * multiprocessors, "narrow": narrow})
         for narrow in ((False, True) if outer > 1 else (False,))
         for block, programs in tiles
     ]
