@@ -96,6 +96,7 @@ class Case:
 
     inputs: tuple[Any, ...]
     options: dict[str, Any] = field(default_factory=dict)
-    seed: int = 0  # picks the gradients to ask for and the cotangents' layouts; 0 is all of them, dense
+    seed: int = 0  # picks the gradients to ask for and the cotangents' layouts; 0: all, laid out like the results
+    as_large: bool = False  # gives tilegrad's kernels the tiles of an input that fills the GPU
 
     __repr__ = _short_repr

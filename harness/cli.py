@@ -2,8 +2,8 @@
 
 import argparse
 import dataclasses
+import functools
 import json
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +12,20 @@ import torch
 from tabulate import tabulate
 
 from tilegrad.harness.catalogue import CATALOGUE
-from tilegrad.harness.commands import count, dtype_named, environment, in_parallel, worker_count, writable
+from tilegrad.harness.commands import count, dtype_named, environment, in_parallel, restart, worker_count, writable
 from tilegrad.harness.comparison import default_device
-from tilegrad.harness.runner import Report, describe_failure, run_property
-from tilegrad.triton_kernels.compat import HAS_TRITON, INTERPRETING
+from tilegrad.harness.emulator.driver import chip_named
+from tilegrad.harness.runner import Report, describe_failure, emulating, run_property
+from tilegrad.triton_kernels.compat import HAS_TRITON, INTERPRETING, KERNEL_NAMES
 
 DEFAULT_EXAMPLES = 3
+
+
+def _chip(text: str) -> int:
+    try:
+        return chip_named(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,6 +38,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--device", help="cuda, cuda:1 or cpu, which is Triton's interpreter; default: a GPU if there is one"
+    )
+    parser.add_argument(
+        "--emulate", type=_chip, metavar="CHIP", help="sm_80 or sm_90: runs the code compiled for it, on the CPU"
     )
     parser.add_argument("--json", type=writable, metavar="FILE", help="also write the results to FILE")
     parser.add_argument("--jobs", type=count, metavar="N", help="processes; default: one for each core, up to 8")
@@ -44,15 +55,17 @@ def _device(parser: argparse.ArgumentParser, name: str) -> str:
     return name.lower()
 
 
-def _check_row(row: tuple[str, int, str, int, int, str]) -> Report:
-    return run_property(CATALOGUE[row[0]], *row[1:])
+def _check_row(chip: int | None, row: tuple[str, int, str, int, int, str]) -> Report:
+    with emulating(chip):
+        return run_property(CATALOGUE[row[0]], *row[1:])
+
+
+def _verdict(report: Report) -> str:
+    return "NOT CHECKED" if report.is_unsupported else "FAILED" if report.failure else f"{report.worst:.3f}"
 
 
 def _table(reports: Sequence[Report]) -> str:
-    rows = [
-        (r.operator, r.order, r.dtype, r.cases, sum(r.launches.values()), "FAILED" if r.failure else f"{r.worst:.3f}")
-        for r in reports
-    ]
+    rows = [(r.operator, r.order, r.dtype, r.cases, sum(r.launches.values()), _verdict(r)) for r in reports]
     return tabulate(
         rows, ["operator", "order", "dtype", "cases", "launches", "worst error / bound"], disable_numparse=True
     )
@@ -65,7 +78,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     names = list(dict.fromkeys(name.lower() for name in options.operators)) or list(CATALOGUE)
     if unknown := [name for name in names if name not in CATALOGUE]:
         parser.error(f"no operator is named {', '.join(unknown)}; there are {', '.join(CATALOGUE)}")
-    device = _device(parser, options.device or default_device())
+    chip = options.emulate
+    device = _device(parser, options.device or ("cpu" if chip else default_device()))
+    if chip and device != "cpu":
+        parser.error(f"--emulate runs on the CPU, so it cannot be joined with --device {device}")
     rows = [
         (name, order, dtype, options.examples, options.seed, device)
         for name in names
@@ -77,26 +93,33 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"none of {', '.join(names)} is checked in {', '.join(options.dtype)}")
     if not HAS_TRITON:
         parser.error("Triton is not installed, so there are no kernels to check")
-    if device == "cpu" and not INTERPRETING:  # Triton reads this as it is imported, so the process starts again.
-        command = [sys.executable, "-P", "-m", "tilegrad.harness.cli", *argv]
-        os.execve(sys.executable, command, os.environ | {"TRITON_INTERPRET": "1"})
-    if INTERPRETING:
+    if device == "cpu" and bool(chip) == INTERPRETING:
+        restart(["-P", "-m", "tilegrad.harness.cli", *argv], interpreting=not chip)
+    if chip:
+        print(f"No GPU is in use: the kernels are compiled for sm_{chip}, and an emulator runs their PTX.\n")
+    elif INTERPRETING:
         print(
-            "No GPU is in use: the kernels run in Triton's interpreter. That checks their logic, not compiled code.\n"
+            "No GPU is in use: the kernels run in Triton's interpreter. That checks their logic; "
+            "--emulate sm_90 checks compiled code.\n"
         )
 
-    reports = in_parallel(_check_row, rows, options.jobs or worker_count(8), "checking")
+    reports = in_parallel(functools.partial(_check_row, chip), rows, options.jobs or worker_count(8), "checking")
     failures = [report for report in reports if report.failure]
-    machine = environment(device)
+    machine = environment(device) | ({"gpu": f"none (emulated sm_{chip})"} if chip else {})
     print(_table(reports), "", ", ".join(f"{name} {value}" for name, value in machine.items()), sep="\n")
     for report in failures:
-        print("\nFAILED", describe_failure(report))
+        print(f"\n{_verdict(report)}", describe_failure(report))
     print(f"\n{len(reports) - len(failures)} of {len(reports)} rows passed, with seed {options.seed}.")
+    missed = []
+    if not options.operators and not options.dtype:
+        missed = sorted(KERNEL_NAMES.difference(*(report.launches for report in reports)))
+        print(f"Never launched: {', '.join(missed)}." if missed else f"All {len(KERNEL_NAMES)} kernels were launched.")
+    has_passed = not failures and not missed
     if options.json:
         results = [dataclasses.asdict(report) for report in reports]
-        summary = {"passed": not failures, "seed": options.seed, "environment": machine, "results": results}
+        summary = {"passed": has_passed, "seed": options.seed, "environment": machine, "results": results}
         Path(options.json).write_text(json.dumps(summary, indent=1), encoding="utf-8")
-    return 1 if failures else 0
+    return 0 if has_passed else 1
 
 
 if __name__ == "__main__":

@@ -5,10 +5,11 @@ import importlib.metadata
 import multiprocessing
 import os
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -42,6 +43,12 @@ def writable(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"must be a file that can be written, in a folder that exists, got {text!r}")
     return path
+
+
+def restart(arguments: Sequence[str], interpreting: bool) -> NoReturn:
+    """Replaces this process with `python *arguments`. Triton picks its interpreter or compiler as it is imported."""
+    sys.stdout.flush()
+    os.execve(sys.executable, [sys.executable, *arguments], os.environ | {"TRITON_INTERPRET": str(int(interpreting))})
 
 
 def worker_count(most: int) -> int:

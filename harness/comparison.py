@@ -11,15 +11,15 @@ from torch import Tensor
 
 from tilegrad.harness.cases import Array, Case
 from tilegrad.harness.entry import Entry, as_tuple
+from tilegrad.harness.form import Mismatch, check_results
 from tilegrad.harness.memory import guarded_allocations, snapshot
 from tilegrad.harness.tolerances import Tolerance, ulp
 from tilegrad.layers import backend
 from tilegrad.triton_kernels.compat import record_launches
-from tilegrad.triton_kernels.layout import dtype_name
+from tilegrad.triton_kernels.launch import as_if_large
+from tilegrad.triton_kernels.layout import dtype_name, memory_order
 
-
-class Mismatch(AssertionError):
-    """A kernel gave a wrong result, or touched memory that is not its own."""
+_RESULTS = "result", "gradient", "second gradient"
 
 
 class Outcome(NamedTuple):
@@ -60,13 +60,14 @@ class _Choices:
         return picks if any(picks) else list(eligible)
 
     def cotangents(self, results: Sequence[Tensor | None]) -> list[Tensor | None]:
-        used = self.some([result is not None and result.requires_grad for result in results])
+        """A detached result gets one too, so that the reference counts what autograd would leave out."""
+        used = self.some([_is_float(result) for result in results])
         return [self._like(result) if use else None for result, use in zip(results, used, strict=True)]
 
     def _like(self, result: Any) -> Tensor:
         axes = tuple(range(result.dim()))
-        layouts: list[dict[str, Any]] = [{}, {"order": tuple(self.random.permutation(len(axes)))}, {"step": 2}]
-        layouts += [{"order": tuple(sorted(axes, key=result.stride, reverse=True))}, {"expanded": axes}, {"offset": 1}]
+        layouts: list[dict[str, Any]] = [{"order": memory_order(result.shape, result.stride())}, {}, {"step": 2}]
+        layouts += [{"order": tuple(self.random.permutation(len(axes)))}, {"expanded": axes}, {"offset": 1}]
         layout = layouts[0 if self.is_plain else self.random.integers(len(layouts))]
         seed = int(self.random.integers(10**6, 10**7))
         return Array(tuple(result.shape), dtype_name(result.dtype), seed=seed, **layout).build(result.device)
@@ -77,7 +78,7 @@ def _differentiate(
 ) -> list[Any]:
     """A gradient for each of `variables`: None if it needs none, and zeros if the results do not depend on it."""
     pairs = [
-        (result, cotangent) for result, cotangent in zip(results, cotangents, strict=True) if cotangent is not None
+        (out, grad) for out, grad in zip(results, cotangents, strict=True) if grad is not None and out.requires_grad
     ]
     needs = [isinstance(variable, Tensor) and variable.requires_grad for variable in variables]
     needed = [variable for variable, need in zip(variables, needs, strict=True) if need]
@@ -105,12 +106,19 @@ def check_case(entry: Entry, case: Case, order: int = 0, device: str | None = No
     arguments = [[to_numpy(value) for value in inputs]]
     before = [(value, snapshot(value)) for value in inputs if isinstance(value, Tensor)]
 
-    with backend(route), without_tf32(), guarded_allocations() as guards:
+    tiles = as_if_large() if case.as_large else contextlib.nullcontext()
+    with tiles, backend(route), without_tf32(), guarded_allocations() as guards:
         with record_launches() as launches:
             results: Sequence[Any] = as_tuple(entry.function(*inputs, **case.options))
-        variables = inputs
+        check_results(entry, inputs, case.options, results, with_format=route != "auto")
+        variables, detached = inputs, []
         for step in range(1, order + 1):
             cotangents = choices.cotangents(results)
+            detached += [
+                f"{_RESULTS[step - 1]} {index}"
+                for index, cotangent in enumerate(cotangents)
+                if cotangent is not None and not results[index].requires_grad
+            ]
             arguments.append(_or_zeros(cotangents, results if step == 1 else inputs))
             before += [(value, snapshot(value)) for value in cotangents if value is not None]
             again = [value if value is None or step == order else value.requires_grad_() for value in cotangents]
@@ -123,8 +131,13 @@ def check_case(entry: Entry, case: Case, order: int = 0, device: str | None = No
     for value, its_bytes in before:
         if not torch.equal(snapshot(value), its_bytes):
             raise Mismatch(f"an input of shape {tuple(value.shape)}, or the memory around it, was changed")
-    with np.errstate(all="ignore"):
-        return Outcome(launches, _compare_all(entry, case, results, arguments))
+    try:
+        with np.errstate(all="ignore"):
+            return Outcome(launches, _compare_all(entry, case, results, arguments))
+    except Mismatch as mismatch:
+        if detached:
+            raise Mismatch(f"{mismatch}\n  detached from autograd's graph: {', '.join(detached)}") from None
+        raise
 
 
 def _is_float(value: Any) -> bool:
@@ -151,8 +164,8 @@ def _compare_all(entry: Entry, case: Case, results: Sequence[Any], arguments: li
     tolerance = entry.tolerance(case, order) if callable(entry.tolerance) else entry.tolerance
     worst = 0.0
     for index, (got, want) in enumerate(zip(results, wanted, strict=True)):
-        if got is not None:
-            name = f"{('result', 'gradient', 'second gradient')[order]} {index}"
+        if got is not None:  # Only a gradient that was not asked for is None.
+            name = f"{_RESULTS[order]} {index}"
             again = functools.partial(lambda index, *how: np.asarray(evaluate(*how)[index]), index)
             worst = max(worst, compare(name, got, np.asarray(want), tolerance, again))
     return worst

@@ -27,6 +27,10 @@ class Entry:
     `gradient(inputs, grads, **options)` gives an array for each input. `second_gradient(inputs, grads, cotangents,
     **options)` gives the gradients of sum(first gradients * cotangents): one for each input, then one for each of
     `grads`. Orders without a reference are not checked. `tolerance` may be a function of the case and the order.
+
+    No result may be narrower than `result_dtype`, which by default is the dtype of the first input of its kind.
+    `landmarks` gives cases that are checked before the drawn ones, for what must not be left to chance.
+    `format_of` picks the inputs whose memory format the results must have, if those agree on one.
     """
 
     name: str
@@ -37,11 +41,22 @@ class Entry:
     gradient: Callable[..., Sequence[Any]] | None = None
     second_gradient: Callable[..., Sequence[Any]] | None = None
     dtypes: Sequence[str] = FLOAT_DTYPES
+    result_dtype: str | None = None
+    landmarks: Callable[[Scope], Sequence[Case]] = lambda scope: ()
+    format_of: Callable[..., Sequence[Any]] | None = None  # takes what `function` takes
 
     def orders(self, dtype: str) -> range:
         if dtype not in FLOAT_DTYPES or self.gradient is None:
             return range(1)
         return range(3 if self.second_gradient else 2)
+
+
+def every_input(*inputs: Any, **options: Any) -> Sequence[Any]:
+    return inputs
+
+
+def first_input(*inputs: Any, **options: Any) -> Sequence[Any]:
+    return inputs[:1]
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:

@@ -12,8 +12,11 @@ from hypothesis import strategies as st
 
 from tilegrad.harness.cases import Case
 from tilegrad.harness.catalogue import CATALOGUE
-from tilegrad.harness.comparison import Mismatch, Outcome, check_case, default_device
+from tilegrad.harness.comparison import Outcome, check_case, default_device
+from tilegrad.harness.emulator import Fault, Unsupported, emulated
+from tilegrad.harness.emulator.driver import emulated_chip
 from tilegrad.harness.entry import Entry, Scope
+from tilegrad.harness.form import Mismatch
 from tilegrad.triton_kernels.compat import INTERPRETING
 
 ROUND = 8  # examples from one seed; in a longer run Hypothesis mostly varies cases that it has already tried
@@ -31,16 +34,16 @@ class Report:
     launches: dict[str, int] = field(default_factory=dict)
     worst: float = 0.0  # the largest error, as a fraction of its bound
     failure: str | None = None
+    is_unsupported: bool = False  # The emulator could not run it, so the failure says nothing of the kernel.
 
 
 def _reproduction(entry: Entry, case: Case, order: int, device: str) -> str:
     is_ours = CATALOGUE.get(entry.name) is entry
     lines = ['import os; os.environ["TRITON_INTERPRET"] = "1"'] if INTERPRETING else []
-    lines.append(f"from tilegrad.harness import {'CATALOGUE, ' if is_ours else ''}Array, Case, check_case")
-    lines.append(f"case = {case!r}")
-    lines.append(
-        f"check_case({f'CATALOGUE[{entry.name!r}]' if is_ours else 'entry'}, case, order={order}, device={device!r})"
-    )
+    names = ["CATALOGUE"] * is_ours + ["Array", "Case", "check_case"] + ["emulated"] * bool(chip := emulated_chip())
+    call = f"check_case({f'CATALOGUE[{entry.name!r}]' if is_ours else 'entry'}, case, order={order}, device={device!r})"
+    lines += [f"from tilegrad.harness import {', '.join(names)}", f"case = {case!r}"]
+    lines += [f"with emulated({chip}):", f"    {call}"] if chip else [call]
     return "\n".join("    " + line for line in lines)
 
 
@@ -53,24 +56,29 @@ class _Property:
         self.shrink_runs = 0
 
     def holds(self, salt: int, case: Case) -> None:
-        if salt == 0:  # Hypothesis always starts with the simplest case, which would waste one of a few examples.
+        # Hypothesis always starts with the simplest case, which would waste one of a few examples.
+        if salt == 0 or self.report.is_unsupported:
             return
         self.shrink_runs += bool(self.failures)
         if repr(case) not in self.failures and self.shrink_runs <= MAX_SHRINK_RUNS:
-            outcome = self._check(case)
+            outcome = self.check(case)
             # An empty case has been checked, but it does not use up an example.
             hypothesis.assume(outcome is None or outcome.launches or self.route != "triton")
         if repr(case) in self.failures:
             self.report.failure = self.failures[repr(case)]  # Hypothesis ends on the smallest.
             raise Mismatch
 
-    def _check(self, case: Case) -> Outcome | None:
+    def check(self, case: Case) -> Outcome | None:
         report = self.report
         report.cases += not self.failures
         try:
             outcome = check_case(self.entry, case, report.order, self.device, self.route)
+        except Unsupported as error:
+            report.failure = f"nothing was proved, because the emulator cannot run this kernel: {error}"
+            report.is_unsupported = True
+            return None
         except Exception as error:  # A kernel that does not compile or launch has failed too.
-            what = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+            what = str(error) if isinstance(error, (Mismatch, Fault)) else f"{type(error).__name__}: {error}"
             code = _reproduction(self.entry, case, report.order, self.device)
             self.failures[repr(case)] = f"{what}\nTo reproduce:\n{code}"
             return None
@@ -84,7 +92,12 @@ def run_property(
 ) -> Report:
     report = Report(entry.name, order, dtype)
     checker = _Property(entry, report, device, route)
-    cases = entry.cases(Scope(dtype, order, large=device != "cpu" and not INTERPRETING))
+    scope = Scope(dtype, order, large=device != "cpu" and not INTERPRETING)
+    for case in entry.landmarks(scope):
+        if not checker.check(case):
+            report.failure = checker.failures.get(repr(case), report.failure)
+            return report
+    cases = entry.cases(scope)
     for done in range(0, examples, ROUND):
         settings = hypothesis.settings(
             max_examples=min(ROUND, examples - done) + 1,
@@ -110,17 +123,49 @@ def describe_failure(report: Report) -> str:
     return f"{report.operator}, order {report.order}, {report.dtype}: {report.failure}"
 
 
+def emulating(chip: int | str | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if chip is None else emulated(chip)
+
+
 def check(
-    entry: Entry, *, examples: int = 50, seed: int = 0, dtypes: Sequence[str] | None = None, device: str | None = None
+    entry: Entry,
+    *,
+    examples: int = 50,
+    seed: int = 0,
+    dtypes: Sequence[str] | None = None,
+    device: str | None = None,
+    emulate: int | str | None = None,
 ) -> list[Report]:
-    """Checks every order and dtype of an entry. The first failure raises `Mismatch`, an `AssertionError`."""
-    device = device or default_device()
-    if device == "cpu" and not INTERPRETING:
-        raise RuntimeError("checking kernels on the CPU needs TRITON_INTERPRET=1, set before Triton is imported")
+    """Checks every order and dtype of an entry against its reference.
+
+    Args:
+        entry: the operator, its reference and its cases.
+        examples: how many cases are drawn for each order and dtype.
+        seed: picks the cases.
+        dtypes: names such as "float32"; by default the entry's.
+        device: "cuda", "cuda:1" or "cpu"; by default a GPU if there is one. The CPU needs `emulate` or the interpreter.
+        emulate: a chip such as "sm_90", whose compiled code is then run on the CPU.
+
+    Returns:
+        A report for each order and dtype. The first failure raises `Mismatch`, an `AssertionError`. A kernel that the
+        emulator cannot run raises `Unsupported`.
+
+    Example:
+        >>> check(CATALOGUE["divide"], examples=5, dtypes=["float32"], emulate="sm_90")
+    """
+    is_emulated = emulate is not None or emulated_chip() is not None
+    device = device or ("cpu" if is_emulated else default_device())
+    if is_emulated and device != "cpu":
+        raise ValueError(f"the emulator runs on the CPU, got device={device!r}")
+    if device == "cpu" and not (is_emulated or INTERPRETING):
+        raise RuntimeError(
+            'checking kernels on the CPU needs emulate="sm_90", or TRITON_INTERPRET=1 set before Triton is imported'
+        )
     reports = []
-    for dtype in dtypes or entry.dtypes:
-        for order in entry.orders(dtype):
-            reports.append(run_property(entry, order, dtype, examples, seed, device))
-            if reports[-1].failure:
-                raise Mismatch(describe_failure(reports[-1]))
+    with emulating(emulate):
+        for dtype in dtypes or entry.dtypes:
+            for order in entry.orders(dtype):
+                reports.append(report := run_property(entry, order, dtype, examples, seed, device))
+                if report.failure:
+                    raise (Unsupported if report.is_unsupported else Mismatch)(describe_failure(report))
     return reports

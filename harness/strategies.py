@@ -15,6 +15,8 @@ from tilegrad.triton_kernels.layout import Ints
 SIZES = (2, 3, 1, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32, 33, 63, 64, 65, 129, 257, 1025)
 LARGE_SIZES = (*SIZES, 56, 196, 784, 1024, 2049, 4096, 70001)
 
+CHANNELS_LAST = (0, 2, 3, 1)
+
 seeds = st.integers(0, 999)
 
 
@@ -67,6 +69,16 @@ def cases_of(draw: st.DrawFn, inputs: Sequence[Any], **options: Any) -> Case:
         if isinstance(value, Array):
             drawn[index] = dataclasses.replace(value, seed=value.seed + 1000 * index)
     return Case(tuple(drawn), options, draw(seeds))
+
+
+def in_channels_last(*all_shapes: Ints, **options: Any) -> Callable[[Scope], list[Case]]:
+    """A landmark for the value: inputs of these shapes in channels_last, a format that the results must keep."""
+
+    def landmarks(scope: Scope) -> list[Case]:
+        inputs = (Array(shape, scope.dtype, CHANNELS_LAST, seed=seed) for seed, shape in enumerate(all_shapes))
+        return [] if scope.order else [Case(tuple(inputs), options)]
+
+    return landmarks
 
 
 def elementwise(

@@ -1,3 +1,5 @@
+import functools
+import inspect
 import multiprocessing
 import os
 import tempfile
@@ -17,10 +19,11 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)
 
 from hypothesis import HealthCheck, settings  # noqa: E402
+from support import failure_of  # noqa: E402
 
 from tilegrad.harness.comparison import without_tf32  # noqa: E402
 from tilegrad.layers import backend, routing  # noqa: E402
-from tilegrad.triton_kernels.compat import record_launches  # noqa: E402
+from tilegrad.triton_kernels.compat import INTERPRETING, record_launches  # noqa: E402
 from tilegrad.triton_kernels.launch import clear_caches  # noqa: E402
 
 settings.register_profile(
@@ -68,10 +71,20 @@ def as_if_on_gpu(monkeypatch):
     monkeypatch.setattr(routing, "on_gpu", lambda tensor: not tensor.is_meta)
 
 
-@pytest.fixture(scope="session")
-def with_compiler():
-    """Runs a function in a process that has Triton's compiler in place of its interpreter."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            pool.submit(int).result()
-        yield lambda function, *args: pool.submit(function, *args).result()
+@functools.cache
+def _compiling_process():
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        pool.submit(int).result()
+    return pool
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A process has Triton's interpreter or its compiler. To debug a `compiler` test, set TRITON_INTERPRET=0."""
+    if not (INTERPRETING and pyfuncitem.get_closest_marker("compiler")):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    if failure := _compiling_process().submit(failure_of, pyfuncitem.obj, arguments).result():
+        pytest.fail(failure, pytrace=False)
+    return True

@@ -29,7 +29,7 @@ class Fault(NamedTuple):
 MOVE, PIECES = "triton_kernels/assembly/kernel.py", "triton_kernels/assembly/pieces.py"
 TERMS, DIVIDE = "triton_kernels/division/terms.py", "triton_kernels/division/kernel.py"
 CONV = "triton_kernels/convolution/"
-SLIDING, BANDED = CONV + "sliding_kernels.py", CONV + "banded_kernels.py"
+LANES, BANDED = CONV + "lanes.py", CONV + "banded_kernels.py"
 
 FAULTS = [
     Fault("wrong inverse", "layers/shuffle.py", "pixels, not inverse)", "pixels, inverse)", "channel_shuffle", 1),
@@ -122,12 +122,14 @@ FAULTS = [
     ),
     Fault("dropped split", "triton_kernels/reduction.py", "(split < splits)", "(split < 1)", "conv2d_grad_filter", 0),
     Fault("filter not flipped", CONV + "planning.py", "flipped=True", "flipped=False", "conv2d", 1),
-    Fault("right edge not masked", SLIDING, " & (at < src.columns)", "", "conv2d", 0),
+    Fault("right edge not masked", LANES, "offsets[index] < src.columns", "offsets[index] <= src.columns", "conv2d", 0),
+    Fault("ragged lane not masked", LANES, "out.shape[3] % columns != 0", "out.shape[3] % columns < 0", "conv2d", 0),
+    Fault("taps joined out of order", LANES, "parts = evens + odds", "parts = odds + evens", "conv2d", 0),
     Fault(
         "zero times NaN",
-        SLIDING,
-        "tl.where(exists, total + product, total)",
-        "total + product",
+        CONV + "sliding_filter_kernel.py",
+        "if tl.sum(totals * 0) == 0:",
+        "if tl.sum(totals * 0) != 1:",
         "conv2d_grad_filter",
         0,
     ),
@@ -152,12 +154,36 @@ FAULTS = [
     Fault("ignored dilation", CONV + "direct.py", "index * taps.dilation", "index", "conv2d", 0),
 ]
 
+# Only compiled code shows these, each with what the emulator must say of it. The interpreter runs one program at a
+# time and ignores hints, so it must pass them.
+COMPILED_FAULTS = {
+    Fault(
+        "false alignment hint",
+        MOVE,
+        "tl.load(sources[piece] + offset[:, None] * VECTOR + lane,",
+        "tl.load(tl.multiple_of(sources[piece] + offset[:, None] * VECTOR + lane, [16, 16]),",
+        "slice",
+        0,
+    ): ("misaligned access",),
+    Fault(
+        "race between programs",
+        "triton_kernels/reduction.py",
+        "    store(out + column, total, column < out_columns)",
+        "    store(out + column, total, column < out_columns)\n    tl.store(parts, 0, splits > 0)",
+        "conv2d_grad_filter",
+        0,
+    ): ("global memory that another", "two blocks write"),
+}
+WRONG_VALUES = "elements differ", "bytes were written"
+
 CHECK = """
 import sys
 from tilegrad.harness import CATALOGUE, runner
-assert runner.__file__.startswith(sys.argv[1])
+folder, operator, order, dtype, examples, chip = sys.argv[1:]
+assert runner.__file__.startswith(folder)
 runner.MAX_SHRINK_RUNS = 0
-print(runner.run_property(CATALOGUE[sys.argv[2]], int(sys.argv[3]), sys.argv[4], int(sys.argv[5]), 0, "cpu").failure)
+with runner.emulating(chip or None):
+    print(runner.run_property(CATALOGUE[operator], int(order), dtype, int(examples), 0, "cpu").failure)
 """
 
 
@@ -167,26 +193,35 @@ def planted(fault):
     return source.replace(fault.right, fault.wrong)
 
 
-def outcome(fault):
+def verdict_on(fault, chip="", examples=EXAMPLES):
+    """The first line of the check's report on the faulty source; "None" if it passed."""
     with tempfile.TemporaryDirectory() as folder:
         for package in ("harness", "layers", "reference", "triton_kernels"):
             shutil.copytree(
                 ROOT / package, Path(folder, "tilegrad", package), ignore=shutil.ignore_patterns("__pycache__")
             )
-        Path(folder, "tilegrad", "__init__.py").touch()  # A regular package wins over the installed namespace.
+        Path(folder, "tilegrad", "__init__.py").touch()  # A regular package wins over the installed one.
         Path(folder, "tilegrad", fault.file).write_text(planted(fault))
-        command = [sys.executable, "-c", CHECK, folder, fault.operator, str(fault.order), fault.dtype, str(EXAMPLES)]
+        arguments = folder, fault.operator, str(fault.order), fault.dtype, str(examples), chip
+        env = os.environ | {"TRITON_INTERPRET": "0" if chip else "1"}
         done = subprocess.run(
-            command, cwd=folder, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+            [sys.executable, "-c", CHECK, *arguments], cwd=folder, env=env, capture_output=True, text=True
         )
-    verdict = (done.stdout.strip() or done.stderr.strip()[-200:] or "crashed").splitlines()[0]
-    is_caught = "elements differ" in verdict or "bytes were written" in verdict
-    print(f"{'caught  ' if is_caught else 'SURVIVED'} {fault.name}: {verdict}", flush=True)
+    return (done.stdout.strip() or done.stderr.strip()[-200:] or "crashed").splitlines()[0]
+
+
+def outcome(fault):
+    verdict = verdict_on(fault, "90" if fault in COMPILED_FAULTS else "")
+    is_caught = any(words in verdict for words in COMPILED_FAULTS.get(fault, WRONG_VALUES))
+    if fault in COMPILED_FAULTS and (interpreted := verdict_on(fault, examples=24)) != "None":
+        is_caught, verdict = False, f"the interpreter sees it too: {interpreted}"
+    print(f"{'caught  ' if is_caught else 'SURVIVED'} {fault.name}: {verdict[:150]}", flush=True)
     return is_caught
 
 
 if __name__ == "__main__":
-    chosen = [fault for fault in FAULTS if fault.name in sys.argv[1:]] or FAULTS
+    everything = [*FAULTS, *COMPILED_FAULTS]
+    chosen = [fault for fault in everything if fault.name in sys.argv[1:]] or everything
     with ThreadPoolExecutor(min(8, os.cpu_count())) as pool:
         caught = sum(pool.map(outcome, chosen))
     print(f"{caught} passed, {len(chosen) - caught} failed")

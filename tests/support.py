@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -31,6 +32,16 @@ def arange(*shape, dtype=torch.float32, grad=False):
 
 def assert_equal(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def failure_of(test, arguments):
+    """Runs a test outside pytest."""
+    torch.manual_seed(0)
+    try:
+        test(**arguments)
+    except BaseException:  # What `pytest.raises` raises is no Exception, and cannot be pickled.
+        return traceback.format_exc()
+    return None
 
 
 def python(*arguments, cwd=None, check=True, **variables):

@@ -11,6 +11,7 @@ from support import assert_equal, rand
 
 from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels import launch
+from tilegrad.triton_kernels.cards import H100
 
 gpu = pytest.mark.gpu
 
@@ -65,7 +66,8 @@ def test_a_plan_switches_to_its_gpu_and_back(monkeypatch):
     monkeypatch.setattr(
         launch.torch, "cuda", mock.Mock(device_count=lambda: 2, current_device=lambda: current[-1], device=switched)
     )
-    plan = launch.Plan((((1,), (1,), torch.float32, torch.device("cuda:1"), True),))
+    monkeypatch.setattr(launch, "card_of", lambda device: H100)
+    plan = launch.Plan((((1,), (1,), torch.float32, torch.device("cuda:1"), 0),))
     plan.launches.append(mock.Mock(run=lambda values: seen.append(current[-1])))
     plan.run([None])
     monkeypatch.undo()

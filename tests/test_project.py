@@ -6,7 +6,7 @@ import shutil
 import textwrap
 
 import pytest
-from planted_faults import FAULTS, planted
+from planted_faults import COMPILED_FAULTS, FAULTS, planted
 from support import DEVICE, ROOT, python
 
 PACKAGES = ["reference", "triton_kernels", "layers", "harness", "bench"]
@@ -63,7 +63,7 @@ def test_imports_run_one_way_and_the_reference_needs_only_numpy():
 
 
 def test_every_planted_fault_still_applies_to_the_source():
-    assert len(FAULTS) >= 20 and all(fault.wrong in planted(fault) for fault in FAULTS)
+    assert len(FAULTS) >= 20 and all(fault.wrong in planted(fault) for fault in [*FAULTS, *COMPILED_FAULTS])
 
 
 def example(name, *arguments):

@@ -1,15 +1,16 @@
 """Entries for convolution and its filter gradient."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from hypothesis import strategies as st
 
 from tilegrad import reference
-from tilegrad.harness.cases import Case
+from tilegrad.harness.cases import Array, Case
 from tilegrad.harness.entry import Entry, Scope
-from tilegrad.harness.strategies import arrays, cases_of, rarely, sizes
+from tilegrad.harness.strategies import CHANNELS_LAST, arrays, cases_of, rarely, sizes
 from tilegrad.harness.tolerances import SumOfMagnitudes, Tolerance
 from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels.layout import Ints, cdiv, permuted
@@ -91,7 +92,7 @@ def conv2d_cases(draw: st.DrawFn, scope: Scope) -> Case:
     layer = draw(layers(scope, depthwise=True))
     bias = st.none() if draw(st.booleans()) else arrays(layer.filter_shape[:1], scope.dtype)
     operands = [arrays(layer.x_shape, scope.dtype, _x_values(scope)), arrays(layer.filter_shape, scope.dtype), bias]
-    return draw(cases_of(operands, **layer.geometry))
+    return replace(draw(cases_of(operands, **layer.geometry)), as_large=draw(st.booleans()))
 
 
 @st.composite
@@ -101,11 +102,36 @@ def filter_cases(draw: st.DrawFn, scope: Scope) -> Case:
     x_shape, out_shape = (_in_format(shape, data_format) for shape in (layer.x_shape, layer.out_shape))
     operands = [arrays(x_shape, scope.dtype, _x_values(scope)), arrays(out_shape, scope.dtype)]
     options = {"data_format": data_format, "filter_format": filter_format, **layer.geometry}
-    return draw(cases_of(operands, filter_shape=_in_format(layer.filter_shape, filter_format), **options))
+    case = draw(cases_of(operands, filter_shape=_in_format(layer.filter_shape, filter_format), **options))
+    return replace(case, as_large=draw(st.booleans()))
+
+
+def depthwise_case(shape: Ints, size: Ints, dtype: str, order: Ints | None = None, **options: Any) -> Case:
+    operands = Array(shape, dtype, order), Array((shape[1], 1, *size), dtype, seed=1), Array(shape[1:2], dtype, seed=2)
+    return Case(operands, {"padding": "same", "groups": shape[1]} | options)
+
+
+def _conv2d_landmarks(scope: Scope) -> list[Case]:
+    """Between them they launch every convolution kernel."""
+    if scope.order > 1:
+        return []
+    cases = [
+        replace(depthwise_case((2, 16, 4, 8), (3, 3), scope.dtype, CHANNELS_LAST), as_large=True),  # wide lanes
+        depthwise_case((1, 1, 6, 12), (5, 11), scope.dtype),  # banded
+        depthwise_case((1, 2, 5, 5), (2, 2), scope.dtype, dilation=2),  # direct and GEMM
+    ]
+    if (scope.dtype, scope.order) == ("float32", 0):  # large enough to be transposed for the banded kernel
+        cases.append(depthwise_case((2, 8, 512, 32), (1, 17), scope.dtype, CHANNELS_LAST))
+    return cases
 
 
 def _in_format(shape: Ints, name: str) -> Ints:
     return permuted(shape, (0, 2, 3, 1)) if name.endswith("C") else shape
+
+
+def _format_leader(x: Any, weight: Any, bias: Any, **geometry: Any) -> list[Any]:
+    """As in PyTorch, a channels_last filter makes the result channels_last too."""
+    return [] if weight.stride(1) == 1 and x.stride(1) != 1 else [x]
 
 
 def _tolerance(case: Case, order: int) -> Tolerance:
@@ -142,6 +168,8 @@ ENTRIES = [
         lambda inputs, grads, cotangents, **geometry: reference.conv2d_double_backward(
             *inputs[:2], *grads, *cotangents, **geometry
         ),
+        landmarks=_conv2d_landmarks,
+        format_of=_format_leader,
     ),
     Entry(
         "conv2d_grad_filter",

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from tilegrad import reference
 from tilegrad.harness.cases import Array, Case
 from tilegrad.harness.entry import FLOAT_DTYPES, Entry, Scope
-from tilegrad.harness.strategies import arrays, cases_of, rarely, shapes
+from tilegrad.harness.strategies import arrays, cases_of, in_channels_last, rarely, shapes
 from tilegrad.harness.tolerances import SumOfMagnitudes, Tolerance, Ulps
 from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels.layout import Ints
 
 DTYPES = (*FLOAT_DTYPES, "int32", "int64")
+MAPS = (2, 4, 3, 5)
 
 
 @st.composite
@@ -88,6 +89,18 @@ def _divide_grad_gradient(inputs: Any, grads: Any, x_shape: Ints, axis: int) -> 
     return ddout, dy, dout
 
 
+def _divide_landmarks(scope: Scope) -> list[Case]:
+    options = {"axis": -1, "rounding_mode": None}
+    split_sum = Case((Array((700, 12), scope.dtype), Array((12,), scope.dtype, seed=1)), options)
+    return [split_sum] if scope.order else in_channels_last(MAPS, MAPS, **options)(scope)
+
+
+def _if_all_alike(*inputs: Any, **options: Any) -> list[Any]:
+    """A broadcast operand has its own say in the order of the axes."""
+    tensors = [value for value in inputs if hasattr(value, "shape")]
+    return tensors if len({tensor.shape for tensor in tensors}) == 1 else []
+
+
 ENTRIES = [
     Entry(
         "divide",
@@ -98,6 +111,8 @@ ENTRIES = [
         _divide_gradient,
         _divide_second_gradient,
         DTYPES,
+        landmarks=_divide_landmarks,
+        format_of=_if_all_alike,
     ),
     Entry(
         "divide_grad",
@@ -107,6 +122,8 @@ ENTRIES = [
         SumOfMagnitudes(6),
         _divide_grad_gradient,
         dtypes=DTYPES,
+        landmarks=in_channels_last(*[MAPS] * 3),
+        format_of=_if_all_alike,
     ),
     Entry(
         "divide_grad_grad",
@@ -115,5 +132,7 @@ ENTRIES = [
         divide_grad_grad_cases,
         SumOfMagnitudes(4),
         dtypes=DTYPES,
+        landmarks=in_channels_last(*[MAPS] * 5),
+        format_of=_if_all_alike,
     ),
 ]

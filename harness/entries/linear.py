@@ -1,11 +1,12 @@
 """Entries for operators that only move data, and so are linear."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilegrad.harness.entry import FLOAT_DTYPES, Entry, as_tuple
+from tilegrad.harness.cases import Case
+from tilegrad.harness.entry import FLOAT_DTYPES, Entry, Scope, as_tuple, every_input
 from tilegrad.harness.tolerances import Exact
 
 MOVED_VALUES = ("normal", "special", "wide")
@@ -17,7 +18,9 @@ def linear_entry(
     reference: Callable[..., Any],
     cases: Callable[..., Any],
     gradient: Callable[..., Any],
+    landmarks: Callable[[Scope], Sequence[Case]],
     tolerance: Any = None,
+    format_of: Callable[..., Sequence[Any]] = every_input,
 ) -> Entry:
     """The second gradient of a linear operator is zero for its inputs, and the operator itself for `grads`."""
 
@@ -25,4 +28,5 @@ def linear_entry(
         return [*map(np.zeros_like, inputs), *as_tuple(reference(*cotangents, **options))]
 
     dtypes = (*FLOAT_DTYPES, "int8", "int64")
-    return Entry(name, function, reference, cases, tolerance or Exact(), gradient, second_gradient, dtypes)
+    known = name, function, reference, cases, tolerance or Exact(), gradient, second_gradient, dtypes
+    return Entry(*known, landmarks=landmarks, format_of=format_of)

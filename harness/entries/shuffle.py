@@ -10,7 +10,7 @@ from tilegrad import reference
 from tilegrad.harness.cases import Case
 from tilegrad.harness.entries.linear import MOVED_VALUES, linear_entry
 from tilegrad.harness.entry import Entry, Scope
-from tilegrad.harness.strategies import arrays, cases_of, rarely, shapes
+from tilegrad.harness.strategies import arrays, cases_of, in_channels_last, rarely, shapes
 from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels.layout import with_item
 
@@ -55,11 +55,12 @@ def cat_cases(draw: st.DrawFn, scope: Scope) -> Case:
     return draw(cases_of(tensors, chunks=chunks, data_format=data_format))
 
 
-def _permutation(name: str, inverse: str, cases: Callable[..., Any]) -> Entry:
+def _permutation(name: str, inverse: str, cases: Callable[..., Any], **landmark: int) -> Entry:
     def gradient(inputs: Any, grads: Any, **options: Any) -> Any:
         return getattr(reference, inverse)(*grads, **options)
 
-    return linear_entry(name, getattr(TF, name), getattr(reference, name), cases, gradient)
+    landmarks = in_channels_last((2, 8, 4, 6), **landmark)
+    return linear_entry(name, getattr(TF, name), getattr(reference, name), cases, gradient, landmarks)
 
 
 def _cat_gradient(inputs: Any, grads: Any, chunks: int, data_format: str) -> Any:
@@ -68,15 +69,16 @@ def _cat_gradient(inputs: Any, grads: Any, chunks: int, data_format: str) -> Any
 
 
 ENTRIES = [
-    _permutation("channel_shuffle", "channel_shuffle_grad", channel_cases),
-    _permutation("channel_shuffle_grad", "channel_shuffle", channel_cases),
-    _permutation("pixel_shuffle", "pixel_unshuffle", functools.partial(pixel_cases, inverse=False)),
-    _permutation("pixel_unshuffle", "pixel_shuffle", functools.partial(pixel_cases, inverse=True)),
+    _permutation("channel_shuffle", "channel_shuffle_grad", channel_cases, groups=2),
+    _permutation("channel_shuffle_grad", "channel_shuffle", channel_cases, groups=2),
+    _permutation("pixel_shuffle", "pixel_unshuffle", functools.partial(pixel_cases, inverse=False), factor=2),
+    _permutation("pixel_unshuffle", "pixel_shuffle", functools.partial(pixel_cases, inverse=True), factor=2),
     linear_entry(
         "cat_shuffle",
         lambda *tensors, **options: TF.cat_shuffle(tensors, **options),
         lambda *tensors, **options: reference.cat_shuffle(tensors, **options),
         cat_cases,
         _cat_gradient,
+        in_channels_last((2, 4, 3, 5), (2, 4, 3, 5), chunks=2),
     ),
 ]

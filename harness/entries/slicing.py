@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tilegrad import reference
 from tilegrad.harness.cases import Case
 from tilegrad.harness.entries.linear import MOVED_VALUES, linear_entry
-from tilegrad.harness.entry import Scope
-from tilegrad.harness.strategies import arrays, cases_of, rarely, shapes
+from tilegrad.harness.entry import Scope, first_input
+from tilegrad.harness.strategies import arrays, cases_of, in_channels_last, rarely, shapes
 from tilegrad.harness.tolerances import Exact, SumOfMagnitudes, Tolerance
 from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels.layout import Ints
@@ -110,15 +110,44 @@ def _slices_tolerance(case: Case, order: int) -> Tolerance:
     return SumOfMagnitudes(roundings=0) if order == 1 else Exact()
 
 
+def _unless_viewed(x: Any, view: bool = False, **window: Any) -> list[Any]:
+    return [] if view else [x]
+
+
+def _unless_axes_move(x: Any, indices: Any, **options: Any) -> list[Any]:
+    """With one axis dropped and another added, the channels may no longer be the second."""
+    return [] if any(item is None for index in indices for item in index) else [x]
+
+
+WHOLE, PART = (2, 4, 5, 6), (2, 4, 3, 6)
+WINDOW: dict[str, Any] = {"axes": [2], "starts": [1], "ends": [4]}
+
 ENTRIES = [
-    linear_entry("slice", TF.slice, reference.slice, slice_cases, _slice_gradient),
-    linear_entry("slice_grad", TF.slice_grad, reference.slice_grad, slice_grad_cases, _slice_grad_gradient),
+    linear_entry(
+        "slice",
+        TF.slice,
+        reference.slice,
+        slice_cases,
+        _slice_gradient,
+        in_channels_last(WHOLE, **WINDOW),
+        format_of=_unless_viewed,
+    ),
+    linear_entry(
+        "slice_grad",
+        TF.slice_grad,
+        reference.slice_grad,
+        slice_grad_cases,
+        _slice_grad_gradient,
+        in_channels_last(PART, input_shape=WHOLE, **WINDOW),
+    ),
     linear_entry(
         "slice_scatter",
         TF.slice_scatter,
         reference.slice_scatter,
         slice_scatter_cases,
         lambda inputs, grads, **window: reference.slice_scatter_backward(*grads, **window),
+        in_channels_last(WHOLE, PART, **WINDOW),
+        format_of=first_input,
     ),
     linear_entry(
         "slices",
@@ -126,6 +155,8 @@ ENTRIES = [
         reference.slices,
         slices_cases,
         lambda inputs, grads, **options: reference.slices_backward(grads, inputs[0].shape, **options),
+        in_channels_last(WHOLE, indices=[(..., slice(column, None, 2)) for column in (0, 1)], cat_dim=1),
         _slices_tolerance,
+        _unless_axes_move,
     ),
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import random
 import re
 from unittest import mock
@@ -13,11 +14,13 @@ import torch
 
 from tilegrad.harness.comparison import without_tf32
 from tilegrad.harness.entry import as_tuple
-from tilegrad.harness.offline import SHARED_BYTES, compiling_for
+from tilegrad.harness.offline import compiling_for
 from tilegrad.layers import backend, routing
 from tilegrad.layers import functional as TF
-from tilegrad.triton_kernels.launch import Launch, clear_caches
+from tilegrad.triton_kernels.cards import CARDS
+from tilegrad.triton_kernels.launch import Launch
 
+pytestmark = pytest.mark.compiler
 FP16, BF16, FP32, FP64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
@@ -88,6 +91,11 @@ OTHERS = {
     "3x3, stride 2": lambda: depthwise(96, 56, 3, FP32, stride=2),
     "3x3, channels_last": lambda: depthwise(144, 56, 3, last=True),
     "7x7, channels_last": lambda: depthwise(96, 56, 7, last=True, bias=False),
+    "3x3, channels_last, stride 2": lambda: depthwise(96, 112, 3, last=True, stride=2),
+    "5x5, channels_last": lambda: depthwise(240, 28, 5, last=True, batch=128),
+    "5x5, channels_last, ragged": lambda: depthwise(100, 45, 5, FP32, last=True, stride=2, batch=128),
+    "7x7 on tensor cores": lambda: depthwise(96, 32, 7, FP16),
+    "9x9, staged": lambda: depthwise(256, 16, 9, last=True),
     "3x3, float64": lambda: depthwise(8, 14, 3, FP64),
     "dilated": lambda: depthwise(32, 28, 3, dilation=2),
     "31x31": lambda: depthwise(128, 56, 31),
@@ -113,64 +121,55 @@ CALLS = ALIGNED | OTHERS
 
 
 def compiled_by(call, capability=90):
-    clear_caches()
     with compiling_for(capability) as kernels, backend("triton"):
         call()
     return kernels
 
 
-def check_code(name, capability):
+@pytest.mark.parametrize("capability", [80, 89, 90, 100])
+@pytest.mark.parametrize("name", CALLS)
+def test_kernels_compile_fit_and_are_exact(name, capability):
     kernels = compiled_by(CALLS[name], capability)
     assert kernels
     assert all(kernel.grid[0] < 2**31 and max(kernel.grid[1:]) < 65536 for kernel in kernels)
     for kernel in {kernel.kernel.hash: kernel for kernel in kernels}.values():
-        assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel.name
+        assert kernel.shared_bytes <= CARDS[capability].shared_bytes, kernel.name
         assert kernel.registers_and_stack()[1] == 0, f"{kernel.name} spills"
         assert not re.search(r"div\.(full|approx)|\.ftz|\b(atom|red)\.global", kernel.ptx), kernel.name
         if name in ALIGNED and kernel.name != "finish_kernel":
             assert kernel.widest_access("ld") == kernel.widest_access("st") == 16
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-@pytest.mark.parametrize("name", CALLS)
-def test_kernels_compile_fit_and_are_exact(name, capability, with_compiler):
-    with_compiler(check_code, name, capability)
-
-
-def ptx_of_floor_division():
-    return compiled_by(lambda: TF.divide(empty(9, dtype=FP32), 3.0, rounding_mode="floor"))[0].ptx
-
-
-def test_floor_division_keeps_subnormals_in_its_floor_and_quotients(with_compiler):
-    ptx = with_compiler(ptx_of_floor_division)
+def test_floor_division_keeps_subnormals_in_its_floor_and_quotients():
+    ptx = compiled_by(lambda: TF.divide(empty(9, dtype=FP32), 3.0, rounding_mode="floor"))[0].ptx
     assert "div.rn.f32" in ptx and "cvt.rmi.f32.f32" in ptx
     assert not re.search(r"div\.full|div\.rn\.ftz|cvt\.rmi\.ftz", ptx)
 
 
-def tf32_products(allowed):
+@pytest.mark.parametrize("allowed", [True, False])
+def test_tf32_is_compiled_in_only_when_cudnn_allows_it(allowed):
     with contextlib.nullcontext() if allowed else without_tf32():
-        return ".tf32" in compiled_by(lambda: grouped(1, FP32))[0].ptx
+        assert (".tf32" in compiled_by(lambda: grouped(1, FP32))[0].ptx) == allowed
 
 
-def test_tf32_is_compiled_in_only_when_cudnn_allows_it(with_compiler):
-    assert [with_compiler(tf32_products, allowed) for allowed in (True, False)] == [True, False]
+def test_multiplies_and_adds_are_fused_whatever_tritons_default():
+    with mock.patch.dict(os.environ, TRITON_DEFAULT_FP_FUSION="0"):
+        kernels = compiled_by(lambda: depthwise(5, 9, 2, FP32, dilation=3, bias=False))
+    assert all(kernel.kernel.metadata.enable_fp_fusion for kernel in kernels)
 
 
-def hashes_by_plan():
-    """Calls that differ in everything that Triton specialises on, grouped by the plan that they share."""
-    hashes = {}
-    for offset, dtype, divisor, width in itertools.product((0, 1, 8, 9), (FP16, FP32), (1, 16, 3.0, 2**40), (16, 17)):
-        x, decisions = torch.empty(200, dtype=dtype)[offset:][: 4 * width].view(1, 4, width), []
-        with compiling_for(90) as kernels, backend("triton"), routing.observe(decisions.append):
+def test_calls_that_share_a_plan_compile_to_the_same_kernel():
+    """The calls differ in everything that Triton specialises on."""
+    hashes, decisions = {}, []
+    with compiling_for(90) as kernels, backend("triton"), routing.observe(decisions.append):
+        for offset, dtype, divisor, width in itertools.product(
+            (0, 1, 8, 9), (FP16, FP32), (1, 16, 3.0, 2**40), (16, 17)
+        ):
+            x = torch.empty(200, dtype=dtype)[offset:][: 4 * width].view(1, 4, width)
             TF.divide(x, divisor), TF.channel_shuffle(x, 2)
-        for decision, kernel in zip(decisions, kernels, strict=True):
-            hashes.setdefault(decision.plan, set()).add(kernel.kernel.hash)
-    return [len(found) for found in hashes.values()]
-
-
-def test_calls_that_share_a_plan_compile_to_the_same_kernel(with_compiler):
-    counts = with_compiler(hashes_by_plan)
-    assert set(counts) == {1} and len(counts) < 128
+    for decision, kernel in zip(decisions, kernels, strict=True):
+        hashes.setdefault(decision.plan, set()).add(kernel.kernel.hash)
+    assert {len(found) for found in hashes.values()} == {1} and len(hashes) < 128
 
 
 def specialisation(value):
@@ -191,7 +190,6 @@ def variants_over_shapes(name):
         scalars = tuple(specialisation(value) if isinstance(value, tuple) else repr(value) for value in launch.scalars)
         variants.add((launch.kernel, tensors, scalars, repr(launch.options)))
 
-    clear_caches()
     with compiling_for(90), backend("triton"), mock.patch.object(Launch, "run", note):
         for _ in range(500):
             x, start = empty(draw(1, 64), 24, 2 * draw(4, 100), 2 * draw(4, 100)), draw(0, 7)
@@ -209,23 +207,20 @@ LAYERS = {
     "slices": lambda x, start: TF.slices(x, FOCUS, cat_dim=1),
     "divide": lambda x, start: TF.divide(x, x.mean((2, 3), keepdim=True)),
     "conv2d": lambda x, start: TF.conv2d(x, x.sum(0)[:, None, :3, :3].clone(), padding=1, groups=24),
+    "conv2d, channels_last": lambda x, start: LAYERS["conv2d"](x.contiguous(memory_format=torch.channels_last), start),
     "conv2d, large": lambda x, start: TF.conv2d(x, x.sum(0)[:, None, :8, :8].clone(), padding=4, groups=24),
 }
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_five_hundred_shapes_need_a_bounded_number_of_kernels(name, with_compiler):
-    assert 0 < with_compiler(variants_over_shapes, name) <= MOST_KERNELS
+def test_five_hundred_shapes_need_a_bounded_number_of_kernels(name):
+    assert 0 < variants_over_shapes(name) <= MOST_KERNELS
 
 
-def compiles_over_batches_and_starts():
+def test_new_batch_sizes_and_slice_starts_stop_compiling():
     def calls():
         for count in range(1, 51):
             step(lambda x: TF.channel_shuffle(x, 2), empty(64 + count, 116, 7, 7))
             step(functools.partial(TF.slice, axes=[1], starts=[2 * count + 1], ends=[-1]), empty(1024, 512))
 
-    return len({kernel.kernel.hash for kernel in compiled_by(calls)})
-
-
-def test_new_batch_sizes_and_slice_starts_stop_compiling(with_compiler):
-    assert with_compiler(compiles_over_batches_and_starts) <= 26
+    assert len({kernel.kernel.hash for kernel in compiled_by(calls)}) <= 26

@@ -181,7 +181,7 @@ def test_the_workspace_does_not_grow_with_the_batch():
         return [buffer.shape for buffer in plan.buffers]
 
     for size, groups in ((3, 64), (13, 64), (3, 1)):
-        assert workspace(512, size, groups) == workspace(2048, size, groups)
+        assert workspace(2048, size, groups) == workspace(8192, size, groups)
 
 
 @pytest.mark.parametrize(
@@ -225,9 +225,11 @@ def test_shape_inference_gives_khwc(library):
     [
         (3, 8, torch.bfloat16, False, {"forward", "input gradient", "filter gradient"}),
         (3, 8, torch.bfloat16, True, {"input gradient", "filter gradient"}),
-        (5, 8, torch.float16, True, set()),
-        (5, 8, torch.float32, True, {"filter gradient"}),
-        (7, 8, torch.float16, True, {"forward", "input gradient"}),
+        (3, 8, torch.float16, True, {"filter gradient"}),
+        (5, 8, torch.bfloat16, True, {"forward", "input gradient", "filter gradient"}),
+        (5, 8, torch.float16, True, {"filter gradient"}),
+        (5, 8, torch.float32, True, {"forward", "input gradient", "filter gradient"}),
+        (7, 8, torch.float16, True, {"forward", "input gradient", "filter gradient"}),
         (9, 8, torch.float32, False, {"input gradient", "filter gradient"}),
         (13, 8, torch.float16, False, {"forward", "input gradient", "filter gradient"}),
         (31, 8, torch.float16, False, {"input gradient", "filter gradient"}),

@@ -128,10 +128,11 @@ def calls_in_a_step(name, batch, channels_last):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_small_batches_make_no_more_calls_than_the_untouched_model(channels_last, with_compiler):
-    stock, converted = with_compiler(calls_in_a_step, "mobilenet_v2", 1, channels_last)
+@pytest.mark.compiler
+def test_small_batches_make_no_more_calls_than_the_untouched_model(channels_last):
+    stock, converted = calls_in_a_step("mobilenet_v2", 1, channels_last)
     assert converted == stock
-    (_, stock_calls), (launches, calls) = with_compiler(calls_in_a_step, "shufflenet_v2_x1_0", 1, channels_last)
+    (_, stock_calls), (launches, calls) = calls_in_a_step("shufflenet_v2_x1_0", 1, channels_last)
     assert launches == 32 and launches + calls < stock_calls
 
 

@@ -161,12 +161,8 @@ def test_a_damaged_or_newer_table_gives_one_warning_and_the_rules_and_is_kept(te
     assert message in capsys.readouterr().err and clock.timed == 0 and table.read_text() == text
 
 
-def tiny_model():
-    return torch.nn.Sequential(torch.nn.Conv2d(2, 2, 2, groups=2), torch.nn.ChannelShuffle(2))
-
-
 def test_the_command_tunes_the_layers_of_a_users_model(table, capsys):
-    arguments = "tune --model test_tuning:tiny_model --shape 1x2x3x3 --dtype fp32 --layout nchw --jobs 1"
+    arguments = "tune --model small_models:tiny --shape 1x2x3x3 --dtype fp32 --layout nchw --jobs 1"
     assert cli.main(arguments.split(), FakeClock()) == 0
     assert {key.split("/")[0] for key in tuning.read_table(table)} == {
         "conv2d_forward",

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 import triton
 from support import rand
@@ -10,7 +11,7 @@ from triton.compiler.compiler import CompiledKernel, LazyDict
 
 from tilegrad.layers import compat, routing
 from tilegrad.layers import functional as TF
-from tilegrad.triton_kernels.compat import offline_target, record_launches
+from tilegrad.triton_kernels.compat import driver_for, record_launches
 from tilegrad.triton_kernels.launch import clear_caches
 
 
@@ -84,15 +85,12 @@ def test_a_compiled_backward_pass_can_be_repeated():
         torch.testing.assert_close(*(torch.autograd.grad(out, x, retain_graph=True) for _ in range(2)))
 
 
-def launch_hook_names():
+@pytest.mark.compiler
+def test_compiled_launches_are_recorded_through_tritons_hook():
     with record_launches() as names:
         triton.knobs.runtime.launch_enter_hook(LazyDict({"name": "inside"}))
     triton.knobs.runtime.launch_enter_hook(LazyDict({"name": "outside"}))
-    return names
-
-
-def test_compiled_launches_are_recorded_through_tritons_hook(with_compiler):
-    assert with_compiler(launch_hook_names) == ["inside"]
+    assert names == ["inside"]
 
 
 def calls_of_the_launcher():
@@ -115,7 +113,7 @@ def calls_of_the_launcher():
 
     clear_caches()
     with (
-        offline_target(90),
+        driver_for(90, "never loaded"),
         mock.patch.object(CompiledKernel, "_init_handles", load_without_a_gpu),
         mock.patch.object(routing, "on_gpu", lambda tensor: True),
     ):
@@ -126,7 +124,8 @@ def calls_of_the_launcher():
     return first, cached, hooked
 
 
-def test_a_cached_launch_calls_tritons_launcher_as_triton_does(with_compiler):
-    first, cached, hooked = with_compiler(calls_of_the_launcher)
+@pytest.mark.compiler
+def test_a_cached_launch_calls_tritons_launcher_as_triton_does():
+    first, cached, hooked = calls_of_the_launcher()
     assert hooked == first
     assert cached == [*first[:6], "NoneType", "NoneType", "NoneType", *first[9:]]

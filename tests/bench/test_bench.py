@@ -50,9 +50,7 @@ def test_torch_compile_is_a_column_wherever_it_can_differentiate(monkeypatch):
 
 @pytest.mark.parametrize("phase", ["step", "penalty"])
 def test_a_whole_model_is_checked_and_timed(phase, launches):
-    case = Case(
-        Workload("model", (2, 2, 3, 3), {"name": "test_tuning:tiny_model"}), "bfloat16", "nchw", phase, "module"
-    )
+    case = Case(Workload("model", (2, 2, 3, 3), {"name": "small_models:tiny"}), "bfloat16", "nchw", phase, "module")
     assert report.speed_up(measure.measure(case, FakeClock(), with_compile=False)) == 3 and launches
 
 
@@ -173,7 +171,7 @@ def test_a_file_that_cannot_be_read_gets_a_message_that_names_the_cause(change, 
         ("--op divide --shape 2x0", "positive sizes"),
         ("--op conv2d --shape 1x2x3x3 --set size=3", "--set takes filter, stride"),
         ("--op channel_shuffle --shape 1x5x3x3", "channel_shuffle cannot run on 1x5x3x3"),
-        ("--model test_tuning:nothing --shape 1x2", "must be a function"),
+        ("--model small_models:nothing --shape 1x2", "must be a function"),
         ("--match nothing", "no case is left"),
     ],
 )
@@ -191,9 +189,8 @@ def test_the_real_clock_times_a_case_and_a_launch():
     assert GpuClock().launch_us([torch.ones(9, device=DEVICE).neg]) > 0
 
 
-def test_a_whole_model_is_counted_without_a_gpu(with_compiler):
-    case = Case(
-        Workload("model", (2, 2, 3, 3), {"name": "test_tuning:tiny_model"}), "bfloat16", "nchw", "step", "module"
-    )
-    row = with_compiler(static.inspect, case)
+@pytest.mark.compiler
+def test_a_whole_model_is_counted_without_a_gpu():
+    case = Case(Workload("model", (2, 2, 3, 3), {"name": "small_models:tiny"}), "bfloat16", "nchw", "step", "module")
+    row = static.inspect(case)
     assert row["registers"] > 0 and row["auto_launches"] == row["eager_launches"] > 0

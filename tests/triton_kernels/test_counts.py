@@ -1,0 +1,107 @@
+"""What the convolution kernels cost on sm_90, in counts: instructions, sectors and bank conflicts."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from machine_code import instructions_of
+
+from tilegrad.bench import suite
+from tilegrad.harness import emulated
+from tilegrad.harness.offline import compiling_for
+from tilegrad.triton_kernels.convolution import planning
+from tilegrad.triton_kernels.convolution.geometry import Geometry
+from tilegrad.triton_kernels.launch import signature_of
+from tilegrad.triton_kernels.layout import dense
+
+pytestmark = pytest.mark.compiler
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+NCHW, NHWC = (0, 1, 2, 3), (0, 2, 3, 1)
+
+
+def zeros(shape, order, dtype):
+    """Pages that are never touched cost nothing. It starts on a sector, as on a GPU."""
+    memory = torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize + 32, np.uint8))
+    return memory[-memory.data_ptr() % 32 :][: len(memory) - 32].view(dtype).as_strided(*dense(shape, order, dtype)[:2])
+
+
+def parts_of(shape, size, stride, group_channels, order, dtype, weight_dtype=FP32):
+    """Each part's plan, with its operands."""
+    geometry = Geometry(stride, stride, 1, 1, *[size[0] // 2] * 2, *[size[1] // 2] * 2, shape[1] // group_channels)
+    x, weight = zeros(shape, order, dtype), zeros((shape[1], group_channels, *size), NCHW, weight_dtype)
+    backward = zeros(geometry.out_shape(shape, weight.shape), order, dtype), x, weight
+    settings = planning.FilterSettings(geometry, group_channels > 1 and dtype == FP32)
+    calls = {"filter": (planning.plan_filter_grad, settings, (False, True, False), backward)}
+    if group_channels == 1:
+        calls["forward"] = planning.plan_forward, geometry, (True,), (x, weight, None)
+        calls["input"] = planning.plan_input_grad, geometry, (True, False, False), backward
+    return {
+        part: (planner.build(attrs, needs, signature_of(operands)), operands)
+        for part, (planner, attrs, needs, operands) in calls.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "most_forward", "most_for_filter"),
+    [((128, 144, 56, 56), 3, 24, 32), ((128, 240, 28, 28), 5, 46, 60), ((128, 96, 56, 56), 7, 82, 98)],
+)
+def test_wide_lanes_need_few_instructions_for_each_element(shape, size, most_forward, most_for_filter):
+    with compiling_for(90) as kernels:
+        for part, (plan, operands) in parts_of(shape, (size, size), 1, 1, NHWC, BF16).items():
+            kernels.clear()
+            plan.run(operands)
+            tile, kernel = plan.config.kwargs, kernels[0]
+            blocks_each = math.ceil(shape[0] * shape[3] / tile["columns"] / tile["lanes"] / kernel.grid[1])
+            each = instructions_of(kernel, shape[2], blocks_each) / math.prod(shape)
+            assert size * size < each <= (most_for_filter if part == "filter" else most_forward), (part, each)
+
+
+def convolutions():
+    """One layer of the benchmark for each filter, stride, width, and way in which its channels fill sectors."""
+    kinds = {}
+    for workload in {case.workload.label(): case.workload for case in suite.full(["bfloat16"], ["nchw"])}.values():
+        if workload.family == "conv2d":
+            (_, channels, _, width), settings = workload.shape, workload.settings
+            layer = settings["filter"], settings["stride"], settings["group_channels"]
+            kinds.setdefault((*layer, width, None), (workload.shape, *layer))
+            kinds.setdefault((math.gcd(channels, 16), min(channels // 16, 2)), (workload.shape, *layer))
+    return list(dict.fromkeys(kinds.values()))
+
+
+@pytest.mark.parametrize("order", [NHWC, NCHW], ids=["channels_last", "nchw"])
+@pytest.mark.parametrize("layer", convolutions(), ids=str)
+def test_the_kernels_that_auto_picks_use_their_sectors_and_banks(layer, order):
+    """Under autocast and in float32, and for filters that pass through shared memory, in half precision too.
+
+    A planar row of under 32 bytes cannot fill half of the sectors that it lies across, nor can a lone small
+    image give a warp a whole row of each channel. There less is asked.
+    """
+    is_banded = layer[1][0] > 7
+    for dtypes in [(BF16, FP32), (FP32, FP32)] + [(FP16, FP16)] * is_banded:
+        with emulated(90, profile=True, max_blocks=4) as launches:
+            for plan, operands in parts_of(*layer, order, *dtypes).values():
+                launches.clear()
+                if plan.saved_us > 0:
+                    plan.run(operands)
+                row_bytes = operands[0].shape[3] * dtypes[0].itemsize
+                least = 0.15 if (order == NCHW or is_banded) and (row_bytes < 32 or layer[0][0] == 1) else 0.5
+                for launch in launches:
+                    in_loops = launch.counts_in_loops
+                    assert in_loops.bank_conflicts <= 0.1 * in_loops.shared_wavefronts, (dtypes, launch.name, in_loops)
+                    assert launch.counts.load_efficiency >= least, (dtypes, launch.name, launch.counts.load_efficiency)
+
+
+def test_auto_picks_kernels_for_most_of_those_layers():
+    picked = [any(plan.saved_us > 0 for plan, _ in parts_of(*it, NHWC, BF16).values()) for it in convolutions()]
+    assert sum(picked) > len(picked) / 3
+
+
+def test_staging_moves_whole_sectors_both_ways():
+    with emulated(90, profile=True, max_blocks=8) as launches:
+        plan, operands = parts_of((32, 128, 56, 56), (31, 31), 1, 1, NHWC, BF16)["forward"]
+        plan.run(operands)
+    moves = [launch.counts for launch in launches if launch.name == "transpose_kernel"]
+    assert [(counts.load_efficiency, counts.store_efficiency, counts.bank_conflicts) for counts in moves] == [
+        (1, 1, 0)
+    ] * 2
