@@ -1,6 +1,7 @@
-"""`tilegrad-bench`: run, tune, plot and compare."""
+"""`tilegrad-bench`: run, tune, report, plot and compare."""
 
 import argparse
+import contextlib
 import inspect
 import re
 import sys
@@ -11,35 +12,44 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from tilegrad.bench import measure, report, results, static, suite, tune
+from tilegrad.bench import measure, models, results, static, suite, text, tune
+from tilegrad.bench.comparison import compare
 from tilegrad.bench.operators import OPERATIONS
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import LAYOUTS, MODEL, Case, Workload
 from tilegrad.bench.timing import GpuClock
-from tilegrad.harness.commands import count, dtype_named, environment, in_parallel, worker_count, writable
+from tilegrad.harness.commands import count, dtype_named, environment, writable
+from tilegrad.harness.workers import in_parallel, worker_count
 from tilegrad.triton_kernels import tuning
 from tilegrad.triton_kernels.compat import HAS_TRITON, INTERPRETING
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", text.lower()):
-        raise argparse.ArgumentTypeError(f"must be positive sizes such as 128x96x56x56, got {text!r}")
-    return tuple(map(int, re.split("[x,]", text.lower())))
+def _shape(words: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", words.lower()):
+        raise argparse.ArgumentTypeError(f"must be positive sizes such as 128x96x56x56, got {words!r}")
+    return tuple(map(int, re.split("[x,]", words.lower())))
 
 
-def _setting(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
+def _setting(words: str) -> tuple[str, Any]:
+    name, _, value = words.partition("=")
     if not value:
-        raise argparse.ArgumentTypeError(f"must be NAME=VALUE, got {text!r}")
+        raise argparse.ArgumentTypeError(f"must be NAME=VALUE, got {words!r}")
     if value.isdecimal() and name != "divisor":
         return name, int(value)
     return name, _shape(value) if value[0].isdigit() else value
 
 
+def _minutes(words: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(words) < 10**6:
+            return float(words)
+    raise argparse.ArgumentTypeError(f"must be a positive number, got {words!r}")
+
+
 def _parser() -> argparse.ArgumentParser:
     choice = argparse.ArgumentParser(add_help=False)
     what = choice.add_mutually_exclusive_group()
-    what.add_argument("--suite", choices=("quick", "full"), help="default: quick")
+    what.add_argument("--suite", choices=("quick", "full"), help="default: quick, and for a report full")
     what.add_argument("--op", choices=OPERATIONS, help="one operator, on --shape")
     what.add_argument("--model", help="a torchvision name, timm/NAME, or MODULE:FUNCTION that returns your model")
     choice.add_argument("--shape", type=_shape, help="of the input, such as 128x96x56x56")
@@ -55,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     choice.add_argument("--dtype", type=dtype_named, choices=suite.DTYPES, nargs="+", action="extend")
     choice.add_argument("--layout", choices=LAYOUTS, nargs="+", action="extend")
     choice.add_argument("--match", default="", metavar="REGEX", help="keeps the cases whose label it matches")
+    choice.add_argument("--list", action="store_true", help="print the cases, in their order, and run nothing")
     choice.add_argument("--jobs", type=count, metavar="N", help="processes that compile; default: one for each core")
 
     parser = argparse.ArgumentParser(prog="tilegrad-bench", description="Times and tunes tilegrad's kernels.")
@@ -63,12 +74,17 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--csv", type=writable, metavar="FILE", help="default: a new results*.csv in this folder")
     run.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     commands.add_parser("tune", parents=[choice], help="find and store the best configurations for this GPU")
+    report = commands.add_parser("report", parents=[choice], help="check, tune and time as much as a budget allows")
+    report.add_argument("--minutes", type=_minutes, default=8, help="default: 8")
+    report.add_argument(
+        "--out", type=Path, default=Path("report"), metavar="FOLDER", help="a run resumes what it holds"
+    )
     plot = commands.add_parser("plot", help="draw a result file")
     plot.add_argument("file", type=Path)
     plot.add_argument("--out", type=Path, default=Path(), metavar="FOLDER")
-    compare = commands.add_parser("compare", help="show two result files side by side")
-    compare.add_argument("before", type=Path)
-    compare.add_argument("after", type=Path)
+    both = commands.add_parser("compare", help="show two result files side by side; exits with 1 on a regression")
+    both.add_argument("before", type=Path)
+    both.add_argument("after", type=Path)
     return parser
 
 
@@ -91,9 +107,11 @@ def _own_cases(options: argparse.Namespace, layouts: Sequence[str]) -> list[Case
                 subject = subject_of(case, "meta")
                 subject.call("auto", subject.new_data())()
             else:
-                subject_of(case, "cpu")
-    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"{workload.family} cannot run on {workload.label()}: {error}") from error
+                models.check_input(models.build(options.model), options.shape)
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:  # A model may raise anything.
+        raise ValueError(f"{workload.family} cannot run on {workload.label()}: {measure.one_line(error)}") from error
     return cases
 
 
@@ -104,7 +122,8 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     elif options.shape or options.set:
         raise ValueError("--shape and --set need --op or --model")
     else:
-        cases = (suite.full if options.suite == "full" else suite.quick)(options.dtype, layouts)
+        is_full = options.suite == "full" or (options.command == "report" and not options.suite)
+        cases = (suite.full if is_full else suite.quick)(options.dtype, layouts)
     cases = [case for case in cases if re.search(options.match, case.label())]
     if not cases:
         raise ValueError("no case is left by --match, --dtype and --layout")
@@ -123,17 +142,18 @@ def _run(options: argparse.Namespace, clock: GpuClock | None) -> int:
             f"There is no GPU, so there are no timings. These figures come from compiling for sm_{static.CAPABILITY}.\n"
         )
         rows = [row | environment("cpu") for row in in_parallel(static.inspect, cases, workers, "compiling")]
-        print(report.static_table(results.write(path, list(rows[0]), rows)), f"\nWrote {path}.", sep="\n")
+        print(text.static_table(results.write(path, list(rows[0]), rows)), f"\nWrote {path}.", sep="\n")
         return 0
+    has_existed = path.exists()
     rows = results.write(
         path, results.TIMED_COLUMNS, measure.measure_all(cases, clock, workers, not options.no_compile)
     )
     timed, failed = [row for row in rows if "error" not in row], [row for row in rows if "error" in row]
     if timed:
-        print(report.table(timed), report.summary(timed), sep="\n\n")
+        print(text.table(timed), text.summary(timed), sep="\n\n")
     for row in failed:
         print(f"NOT TIMED {results.label(row)}: {row['error']}")
-    print(f"\nWrote {path}.")
+    print(f"\nWrote {path}." if timed or not has_existed else f"\nNothing was timed, so {path} is as it was.")
     return 1 if failed else 0
 
 
@@ -169,26 +189,57 @@ def _tune(options: argparse.Namespace, clock: GpuClock | None) -> int:
     return 0 if len(lines) == len(searches) else 1
 
 
+def _report(options: argparse.Namespace, clock: GpuClock | None) -> int:
+    from tilegrad.bench.report import report  # It needs matplotlib, which is optional.
+
+    rounds = suite.in_rounds(_cases(options))
+    if clock is None:
+        raise ValueError("a report times kernels, which needs a GPU, and there is none")
+    is_right = report(options.out, rounds, options.minutes, clock, options.jobs or worker_count(16))
+    print(f"\n{(options.out / 'README.md').read_text(encoding='utf-8')}\nWrote {options.out}. Run this again to go on.")
+    return 0 if is_right else 1
+
+
+def _list(options: argparse.Namespace) -> int:
+    cases = _cases(options)
+    if options.command == "report":
+        cases = [case for this in suite.in_rounds(cases) for case in this.cases]
+    print(*dict.fromkeys(it.label() for it in cases if options.command != "tune" or not it.workload.held_out), sep="\n")
+    return 0
+
+
+def _plot(options: argparse.Namespace) -> int:
+    from tilegrad.bench.plots import plot  # matplotlib is optional.
+
+    if not (rows := results.timed(results.read(options.file))):
+        raise ValueError(f"{options.file} holds no timings")
+    print("Wrote", " and ".join(map(str, plot(rows, options.out))))
+    return 0
+
+
 def main(argv: Sequence[str] | None = None, clock: GpuClock | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
     try:
         if options.command == "compare":
-            print(report.comparison(results.read(options.before), results.read(options.after)))
-            return 0
+            comparison = compare(results.read(options.before), results.read(options.after))
+            print(comparison.text)
+            return 1 if comparison.regressions else 0
         if options.command == "plot":
-            from tilegrad.bench.plots import plot  # matplotlib is optional.
-
-            print("Wrote", " and ".join(map(str, plot(results.read(options.file), options.out))))
-            return 0
+            return _plot(options)
+        if options.list:
+            return _list(options)
         if clock is None and (INTERPRETING or not HAS_TRITON):
             raise ValueError("benchmarks need Triton's compiler: install Triton, and do not set TRITON_INTERPRET")
         clock = clock or (GpuClock() if torch.cuda.is_available() else None)
-        return _run(options, clock) if options.command == "run" else _tune(options, clock)
+        return {"run": _run, "tune": _tune, "report": _report}[options.command](options, clock)
+    except BrokenPipeError:  # as after `--list | head`
+        return 0
     except ModuleNotFoundError as error:
-        parser.error(f"{error}. Plots and stock models need the `bench` extra: pip install '.[bench]'")
+        message = f"{error}. Charts and stock models need the `bench` extra: pip install '.[bench]'"
     except (OSError, ValueError, re.error) as error:
-        parser.error(str(error))
+        message = str(error)
+    parser.exit(2, f"{parser.prog}: error: {message}\n")
 
 
 if __name__ == "__main__":

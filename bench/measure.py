@@ -2,20 +2,27 @@
 
 import contextlib
 import functools
+import math
 import statistics
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from tqdm import tqdm
 
 from tilegrad.bench.results import Row, identity
-from tilegrad.bench.subjects import VARIANTS, WrongResult, subject_of
+from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import Case
 from tilegrad.bench.timing import GpuClock
-from tilegrad.harness.commands import environment, in_parallel
+from tilegrad.bench.values import WrongResult
+from tilegrad.bench.variants import VARIANTS
+from tilegrad.harness.commands import environment
+from tilegrad.harness.workers import Workers
 from tilegrad.layers import backend, compat
 from tilegrad.triton_kernels.launch import clear_caches
+
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -32,17 +39,31 @@ def fresh_start(clock: GpuClock) -> Iterator[None]:
         torch.backends.cudnn.benchmark = previous
 
 
-def _variants(subject: Any, with_compile: bool) -> list[str]:
-    return [variant for variant in subject.variants if with_compile or variant != "compile"]
+def variants_of(case: Case, with_compile: bool) -> list[str]:
+    return [name for name, it in VARIANTS.items() if it.takes(case) and (with_compile or not it.is_compiled)]
 
 
-def _warm(case: Case, clock: GpuClock, with_compile: bool) -> None:
-    """Fills Triton's and Inductor's caches on disk. A case that fails here will fail again, visibly, when timed."""
-    with contextlib.suppress(Exception), fresh_start(clock):
+def _warm_variant(case: Case, variant: str, clock: GpuClock) -> None:
+    with fresh_start(clock), backend(VARIANTS[variant].backend):
         subject = subject_of(case, clock.device)
-        for variant in _variants(subject, with_compile):
-            with backend(VARIANTS[variant]):
-                subject.call(variant, subject.new_data())()
+        subject.call(variant, subject.new_data())()
+
+
+def warm_ups(case: Case, clock: GpuClock, with_compile: bool) -> list[Callable[[], None]]:
+    """Jobs that fill Triton's and Inductor's caches on disk."""
+    return [functools.partial(_warm_variant, case, variant, clock) for variant in variants_of(case, with_compile)]
+
+
+def _quietly(job: Callable[[], None]) -> None:
+    with contextlib.suppress(Exception):
+        job()
+
+
+def warm(workers: Workers, jobs: Sequence[Callable[[], None]], deadline: float = math.inf) -> None:
+    """What fails here will fail again, visibly, when it is timed."""
+    if workers.count > 1:
+        with contextlib.suppress(BrokenProcessPool):
+            list(tqdm(workers.finished(_quietly, jobs, deadline), "compiling", total=len(jobs), leave=False))
 
 
 def _copy_us(clock: GpuClock, floor_bytes: int) -> float:
@@ -53,16 +74,16 @@ def _copy_us(clock: GpuClock, floor_bytes: int) -> float:
 
 
 def measure(case: Case, clock: GpuClock, with_compile: bool = True) -> Row:
-    row: Row = identity(case)
+    row, variants = identity(case), variants_of(case, with_compile)
     with fresh_start(clock):
         subject = subject_of(case, clock.device)
-        subject.check()
+        subject.check([variant for variant in variants if VARIANTS[variant].is_ours])
         floor_bytes = subject.floor_bytes()
         if floor_bytes:
             row |= {"bytes": floor_bytes, "copy_device_us": _copy_us(clock, floor_bytes)}
         sets = [subject.new_data() for _ in range(clock.rotations(floor_bytes) if subject.rotates else 1)]
-        for variant in _variants(subject, with_compile):
-            with backend(VARIANTS[variant]):
+        for variant in variants:
+            with backend(VARIANTS[variant].backend):
                 calls = [subject.call(variant, data) for data in sets]
                 for call in calls:
                     call()
@@ -77,13 +98,51 @@ def measure(case: Case, clock: GpuClock, with_compile: bool = True) -> Row:
     return row
 
 
+class Failure(NamedTuple):
+    error: str
+    has_harmed_the_process: bool
+
+
+def one_line(error: BaseException) -> str:
+    """Triton and Dynamo put the source or a banner first, and the cause last in a chain."""
+    while error.__cause__ and not isinstance(error, WrongResult):
+        error = error.__cause__
+    text = getattr(error, "error_message", None) or str(error)
+    return f"{type(error).__name__}: {next((line.strip() for line in text.splitlines() if line.strip()), '')}"
+
+
+def _attempt(job: Callable[[], Result]) -> Result | Failure:
+    try:
+        return job()
+    except Exception as error:  # Triton's errors share no base class with PyTorch's.
+        return Failure(one_line(error), not isinstance(error, (WrongResult, torch.OutOfMemoryError)))
+
+
+def attempt(timer: Workers, job: Callable[[], Result], deadline: float = math.inf) -> Result | Failure | None:
+    """Runs a job in the timing process; None if time ran out.
+
+    A failed capture or a bad access leaves a process unable to use the GPU, so the next job then gets a new one.
+    """
+    outcome: Any
+    try:
+        outcome = next((result for _, result in list(timer.finished(_attempt, [job], deadline))), None)
+    except BrokenProcessPool:
+        outcome = Failure("the process that ran it died", True)
+    if isinstance(outcome, Failure) and outcome.has_harmed_the_process:
+        timer.stop()
+    return outcome
+
+
+def row_of(case: Case, timer: Workers, clock: GpuClock, with_compile: bool, deadline: float = math.inf) -> Row | None:
+    """A case that is wrong, or that cannot run, has an `error` and no times."""
+    outcome = attempt(timer, functools.partial(measure, case, clock, with_compile), deadline)
+    if isinstance(outcome, Failure):
+        outcome = identity(case) | {"error": outcome.error}
+    return outcome and outcome | environment(clock.device)
+
+
 def measure_all(cases: Sequence[Case], clock: GpuClock, workers: int, with_compile: bool = True) -> Iterator[Row]:
-    """A row for each case. One that is wrong, or does not fit the GPU, has an `error` and no times."""
-    if workers > 1:
-        in_parallel(functools.partial(_warm, clock=clock, with_compile=with_compile), cases, workers, "compiling")
-    machine = environment(clock.device)
-    for case in tqdm(cases, "timing"):
-        try:
-            yield measure(case, clock, with_compile) | machine
-        except (WrongResult, RuntimeError) as error:
-            yield identity(case) | machine | {"error": f"{type(error).__name__}: {str(error).splitlines()[0]}"}
+    with Workers(workers) as compilers:
+        warm(compilers, [job for case in cases for job in warm_ups(case, clock, with_compile)])
+    with Workers(clock.processes) as timer:
+        yield from filter(None, (row_of(case, timer, clock, with_compile) for case in tqdm(cases, "timing")))

@@ -1,11 +1,14 @@
 """Whole models, and one training step of one."""
 
 import contextlib
+import copy
 import importlib
 import os
+import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,12 +40,12 @@ def build(name: str) -> nn.Module:
     return model
 
 
-def without_dropout(model: nn.Module) -> nn.Module:
-    """Makes steps comparable between copies of a model."""
-    for layer in model.modules():
-        if isinstance(layer, nn.Dropout) or type(layer).__name__ == "StochasticDepth":
-            layer.p = 0.0  # type: ignore[assignment]
-    return model
+def check_input(model: nn.Module, shape: Sequence[int]) -> None:
+    """Raises what the model raises on an input of this shape. Two images on the CPU are enough to find out."""
+    with torch.no_grad():
+        out = model.cpu().float().eval()(torch.zeros(min(shape[0], 2), *shape[1:]))
+    if not isinstance(out, Tensor):
+        raise TypeError(f"the model must return one tensor, got {type(out).__name__}")
 
 
 def gradients(
@@ -50,8 +53,18 @@ def gradients(
 ) -> list[Tensor]:
     """A training step without the optimiser, under autocast unless `x` has `dtype` already."""
     with contextlib.nullcontext() if x.dtype == dtype else torch.autocast(x.device.type, dtype, cache_enabled=False):
-        loss = forward(x).float().square().mean()
+        loss = forward(x).to(x.dtype).square().mean()
     if penalty:
         loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return [grad for grad in torch.autograd.grad(loss, parameters, allow_unused=True) if grad is not None]
+
+
+def repeatable_gradients(model: nn.Module, x: Tensor, penalty: bool) -> Tensor:
+    """All gradients of a copy in the dtype of `x`. Only layers with statistics train, so that nothing is dropped."""
+    model = copy.deepcopy(model).to(x.dtype)
+    for layer in model.modules():
+        layer.training = layer.training and hasattr(layer, "running_mean")
+    for seed in (torch.manual_seed, random.seed, np.random.seed):  # for what draws in any mode
+        seed(0)
+    return torch.cat([grad.flatten() for grad in gradients(model, model, x, x.dtype, penalty)])

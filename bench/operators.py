@@ -22,6 +22,7 @@ class Operation(NamedTuple):
     eager: Function
     module: Callable[..., Function] | None = None  # from the inputs, a module to call with them
     phases: tuple[str, ...] = ("forward", "backward", "step")
+    autocast: bool = False  # with its parameters in float32
 
 
 def _shuffle_by_views(x: Tensor, groups: int) -> Tensor:
@@ -158,7 +159,9 @@ def divide_grad_grad(shape: Ints, divisor: Ints | None = None) -> Operation:
     return Operation([divisor, shape, shape, shape, divisor], TF.divide_grad_grad, eager, phases=("forward",))
 
 
-def conv2d(shape: Ints, filter: int | Ints = 3, stride: int = 1, group_channels: int = 1, bias: int = 0) -> Operation:
+def conv2d(
+    shape: Ints, filter: int | Ints = 3, stride: int = 1, group_channels: int = 1, bias: int = 0, autocast: int = 0
+) -> Operation:
     """The module is a converted `nn.Conv2d`, which may step aside."""
     height, width = (filter, filter) if isinstance(filter, int) else filter
     channels = shape[1]
@@ -177,7 +180,12 @@ def conv2d(shape: Ints, filter: int | Ints = 3, stride: int = 1, group_channels:
     shapes = [shape, (channels, group_channels, height, width), *([(channels,)] if bias else [])]
     phases = "forward", "input_grad", "filter_grad", "step", "second"
     return Operation(
-        shapes, functools.partial(TF.conv2d, **options), functools.partial(F.conv2d, **options), module, phases
+        shapes,
+        functools.partial(TF.conv2d, **options),
+        functools.partial(F.conv2d, **options),
+        module,
+        phases,
+        bool(autocast),
     )
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from tilegrad.bench.report import speed_up
 from tilegrad.bench.results import Row
+from tilegrad.bench.text import speed_up
 
 SERIES = {
     "auto": ("tilegrad", "#0072B2", "o"),

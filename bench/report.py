@@ -1,137 +1,163 @@
-"""Results as text: the table, the summary, and two runs side by side."""
+"""`tilegrad-bench report`: checks, tunes and times within a budget, and leaves a folder that can be committed."""
 
-import statistics
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
 
-from tabulate import tabulate
+import torch
 
-from tilegrad.bench.results import KEY, Row, label
-from tilegrad.bench.subjects import VARIANTS
-from tilegrad.bench.suite import MODEL
+from tilegrad.bench import measure, results, tune
+from tilegrad.bench.plots import plot
+from tilegrad.bench.suite import Case, Round
+from tilegrad.bench.summary import markdown
+from tilegrad.bench.timing import GpuClock
+from tilegrad.harness.catalogue import CATALOGUE
+from tilegrad.harness.commands import environment
+from tilegrad.harness.runner import DEFAULT_EXAMPLES, check_row, rows_of
+from tilegrad.harness.workers import Workers
+from tilegrad.triton_kernels import tuning
+from tilegrad.triton_kernels.files import replacing
+from tilegrad.triton_kernels.launch import clear_caches
 
-REGRESSION = 0.05
-
-
-def speed_up(row: Row, measure: str = "device_us") -> float:
-    """Of "auto" over the better of eager PyTorch and torch.compile."""
-    return (
-        min(row[f"{peer}_{measure}"] for peer in ("eager", "compile") if row.get(f"{peer}_{measure}"))
-        / row[f"auto_{measure}"]
-    )
-
-
-def table(rows: Sequence[Row]) -> str:
-    def times(row: Row, measure: str) -> str:
-        return " / ".join(
-            f"{row[column]:.1f}" if (column := f"{variant}_{measure}") in row else "-" for variant in VARIANTS
-        )
-
-    order = " / ".join(VARIANTS)
-    headers = [
-        "case",
-        f"device us\n{order}",
-        "copy\nus",
-        "auto\nGB/s",
-        f"wall us\n{order}",
-        "peak MB\nauto / eager",
-        "spread",
-        "speed-up",
-    ]
-    lines = [
-        (
-            label(row),
-            times(row, "device_us"),
-            row.get("copy_device_us"),
-            row.get("auto_gb_s"),
-            times(row, "wall_us"),
-            f"{row['auto_peak_mb']:.0f} / {row['eager_peak_mb']:.0f}",
-            f"{row['auto_spread']:.0%}",
-            f"{speed_up(row):.2f}x",
-        )
-        for row in rows
-    ]
-    return tabulate(lines, headers, floatfmt=".1f", missingval="-")
+CHECK_SHARE = 0.2  # of the budget, before anything is timed. Rows that are left get the time that timing leaves.
+COMPILE_SHARE = 0.6  # of the time that remains, so that a round that cannot finish still times some of its cases
+CLOSING_SECONDS = 15  # for the imports before the start, and for the charts and the summary
+FORMAT_VERSION = 1
 
 
-def summary(rows: Sequence[Row]) -> str:
-    """Geometric means of forward plus backward, then the worst cases of any phase."""
-    steps = [row for row in rows if row["phase"] in ("step", "penalty")]
-    operators = [row for row in steps if row["family"] != MODEL]
-    groups = {
-        family: [row for row in steps if row["family"] == family]
-        for family in dict.fromkeys(row["family"] for row in steps)
-    }
-    groups |= {"held out from tuning": [row for row in operators if row["held_out"]], "all operators": operators}
-    means = [
-        (
-            name,
-            len(group),
-            *(statistics.geometric_mean(speed_up(row, m) for row in group) for m in ("device_us", "wall_us")),
-        )
-        for name, group in groups.items()
-        if group
-    ]
-    worst = [(label(row), speed_up(row), speed_up(row, "wall_us")) for row in sorted(rows, key=speed_up)[:5]]
-    peers = "the better of eager and torch.compile" if any("compile_device_us" in row for row in rows) else "eager"
-    return "\n\n".join(
-        [
-            f'Geometric mean of "auto" over {peers}, forward plus backward:',
-            tabulate(means, ["family", "cases", "device time", "wall time"], floatfmt=".2f"),
-            "The five worst cases:",
-            tabulate(worst, ["case", "device time", "wall time"], floatfmt=".2f"),
+class Folder:
+    """A report's files. Each is whole at every moment, and a run starts from what they hold."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        self.path, self.machine = path, environment(device)
+        self.table = path / tuning.user_table(tuning.device_name(torch.device(device))).name
+        self.rows: dict[str, results.Row] = {}
+        self.checks: dict[str, dict[str, Any]] = {}
+        self.searches: dict[str, dict[str, Any]] = {}
+        if (path / "progress.json").exists():
+            self._resume()
+        elif taken := [name for name in ("results.csv", "README.md") if (path / name).exists()]:
+            raise ValueError(f"{path / taken[0]} is not from a report, and would be overwritten; choose another --out")
+        tuning.read_table(self.table)  # One that cannot be added to is reported now.
+        path.mkdir(parents=True, exist_ok=True)
+        self.save_progress()
+
+    def _resume(self) -> None:
+        try:
+            progress = json.loads((self.path / "progress.json").read_bytes())
+            version, machine = progress["version"], dict(progress["environment"])
+            self.checks, self.searches = dict(progress["checks"]), dict(progress["searches"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{self.path / 'progress.json'} is damaged ({measure.one_line(error)})") from None
+        changes = [
+            f"{name} {machine.get(name)}, not {now}" for name, now in self.machine.items() if machine.get(name) != now
         ]
-    )
+        if changes or version != FORMAT_VERSION:
+            raise ValueError(
+                f"{self.path} holds a report with {'; '.join(changes) or f'format {version}'}; choose another --out"
+            )
+        if (self.path / "results.csv").exists():
+            self.rows = {results.label(row): row for row in results.read(self.path / "results.csv")}
+
+    def save_progress(self) -> None:
+        progress = {
+            "version": FORMAT_VERSION,
+            "environment": self.machine,
+            "checks": self.checks,
+            "searches": self.searches,
+        }
+        with replacing(self.path / "progress.json") as file:
+            json.dump(progress, file, indent=1)
+
+    def add_row(self, row: results.Row) -> None:
+        """If only the compiled competitors fail, the times of the others stay beside the error."""
+        name = results.label(row).lower()
+        self.rows[name] = self.rows.get(name, {}) | row if "error" in row else row
+        with replacing(self.path / "results.csv") as file:
+            results.write_to(file, results.TIMED_COLUMNS, self.rows.values())
+
+    def has(self, case: Case, with_compile: bool) -> bool:
+        row = self.rows.get(case.label().lower(), {})
+        return "error" in row or all(f"{name}_device_us" in row for name in measure.variants_of(case, with_compile))
+
+    def close(self, cases: int) -> bool:
+        """Draws the charts and writes the summary. Returns whether all that ran was right."""
+        self.table.with_suffix(".lock").unlink(missing_ok=True)
+        rows = list(self.rows.values())
+        charts = plot(timed, self.path) if (timed := results.timed(rows)) else []
+        table = self.table.name if self.table.exists() else None
+        with replacing(self.path / "README.md") as file:
+            file.write(
+                markdown(self.machine, self.checks, self.searches, rows, cases, table, [it.name for it in charts])
+            )
+        has_failed = any(check["failure"] for check in self.checks.values()) or any("error" in row for row in rows)
+        return not has_failed and all(search["kernel_us"] for search in self.searches.values())
 
 
-def static_table(rows: Sequence[Row]) -> str:
-    order = "kernels", "auto", "eager"
-    headers = [
-        "case",
-        "launches\n" + " / ".join(order),
-        "MB moved\n" + " / ".join(order),
-        "registers",
-        "spilled\nbytes",
-        "shared\nbytes",
-        "bytes in\na load",
-        "bytes in\na store",
-    ]
-    lines = [
-        (
-            label(row),
-            " / ".join(str(row[f"{variant}_launches"]) for variant in order),
-            " / ".join(f"{row[f'{variant}_mb']:.0f}" for variant in order),
-            *(row[column] for column in ("registers", "spilled_bytes", "shared_bytes", "load_bytes", "store_bytes")),
-        )
-        for row in rows
-    ]
-    return tabulate(lines, headers)
+@contextlib.contextmanager
+def _tables_in(path: Path) -> Iterator[None]:
+    """Here and in the workers, the report's table takes the place of the user's."""
+    previous = os.environ.get("TILEGRAD_TUNING_DIR")
+    os.environ["TILEGRAD_TUNING_DIR"] = str(path.resolve())
+    try:
+        yield
+    finally:
+        os.environ.pop("TILEGRAD_TUNING_DIR")
+        os.environ.update({} if previous is None else {"TILEGRAD_TUNING_DIR": previous})
+        clear_caches()
 
 
-def comparison(before: Sequence[Row], after: Sequence[Row]) -> str:
-    """A case has regressed if "auto" lost more than 5%, and more than either run's own spread."""
-    old, new = ({tuple(row[column] for column in KEY): row for row in rows} for rows in (before, after))
-    lines, regressions = [], 0
-    for a, b in ((old[key], new[key]) for key in new if key in old):
-        noise = max(REGRESSION, a.get("auto_spread", 0), b.get("auto_spread", 0))
-        cells, worse = [], []
-        for name, column in (("device", "auto_device_us"), ("wall", "auto_wall_us")):
-            ratio = b[column] / a[column] if a.get(column) and b.get(column) else None
-            cells += [a.get(column), b.get(column), ratio]
-            worse += [name] if ratio and ratio > 1 + noise else []
-        regressions += bool(worse)
-        lines.append((label(b), *cells, f"REGRESSION ({', '.join(worse)})" if worse else ""))
-    headers = [
-        "case",
-        *(f"{name}\n{what}" for name in ("device us", "wall us") for what in ("before", "after", "ratio")),
-        "",
-    ]
-    notes = [f"{regressions} of {len(lines)} cases regressed."]
-    notes += [
-        f"Only {when}: {label(mine[key])}"
-        for when, mine, other in (("before", old, new), ("after", new, old))
-        for key in mine
-        if key not in other
-    ]
-    if before[0].get("gpu") != after[0].get("gpu"):
-        notes.append(f"The runs are from different cards: {before[0].get('gpu')} and {after[0].get('gpu')}.")
-    return "\n".join([tabulate(lines, headers, floatfmt=".2f", missingval="-"), "", *notes])
+def _check(folder: Folder, workers: Workers, device: str, deadline: float) -> None:
+    """bfloat16 and convolutions first, since most is timed on them."""
+    rows = sorted(rows_of(CATALOGUE, None), key=lambda row: (row.dtype != "bfloat16", "conv" not in row.operator))
+    rows = [row for row in rows if row.label() not in folder.checks]
+    work = functools.partial(check_row, examples=DEFAULT_EXAMPLES, seed=0, device=device)
+    try:
+        for number, outcome in workers.finished(work, rows, deadline):
+            folder.checks[rows[number].label()] = dataclasses.asdict(outcome)
+            folder.save_progress()
+    except BrokenProcessPool:
+        folder.checks["a process of the check"] = {"failure": "it died; tilegrad-check --jobs 1 shows where"}
+        folder.save_progress()
+
+
+def _run_round(folder: Folder, this: Round, compilers: Workers, timer: Workers, clock: GpuClock, end: float) -> None:
+    cases = [case for case in this.cases if not folder.has(case, this.with_compile)]
+    tuned = [case for case in cases if this.is_tuned and not case.workload.held_out]
+    jobs = [job for case in cases for job in measure.warm_ups(case, clock, this.with_compile)]
+    jobs += [job for case in tuned for job in tune.warm_ups(case, clock)]
+    if jobs:
+        measure.warm(compilers, jobs, end - (1 - COMPILE_SHARE) * (end - time.monotonic()))
+    for case in cases:
+        if case in tuned:
+            folder.searches |= {
+                it.key: it.as_record() for it in tune.tune_case(case, timer, clock, folder.searches, end)
+            }
+            folder.save_progress()
+        if row := measure.row_of(case, timer, clock, this.with_compile, end):
+            folder.add_row(row)
+            print(f"{'NOT TIMED' if 'error' in row else 'timed'} {case.label()} {row.get('error', '')}", flush=True)
+
+
+def report(path: Path, rounds: Sequence[Round], minutes: float, clock: GpuClock, workers: int) -> bool:
+    """Returns whether all that ran was right."""
+    start, folder = time.monotonic(), Folder(path, clock.device)
+    end = start + 60 * minutes - min(CLOSING_SECONDS, 6 * minutes)
+    try:
+        with _tables_in(path), Workers(workers * clock.processes) as compilers, Workers(clock.processes) as timer:
+            _check(folder, compilers, clock.device, start + 60 * minutes * CHECK_SHARE)
+            print(f"checked {len(folder.checks)} rows", flush=True)
+            for this in itertools.takewhile(lambda _: time.monotonic() < end, rounds):
+                _run_round(folder, this, compilers, timer, clock, end)
+            _check(folder, compilers, clock.device, end)
+    finally:
+        is_right = folder.close(len({case.label() for this in rounds for case in this.cases}))
+    return is_right

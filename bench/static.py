@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from tilegrad.bench.results import Row, identity
-from tilegrad.bench.subjects import VARIANTS, subject_of
+from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import Case
+from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.offline import Compiled, compiling_for, tensor_bytes
 from tilegrad.layers import backend
-from tilegrad.layers.compat import CallCounter
+from tilegrad.layers.compat import CallCounter, Hollow
 from tilegrad.triton_kernels.launch import clear_caches
 
 CAPABILITY = 90
@@ -16,9 +17,9 @@ CAPABILITY = 90
 def inspect(case: Case) -> Row:
     """An ATen call counts as one launch, and each launch as touching each of its tensors once, whole."""
     clear_caches()
-    subject, row = subject_of(case, "meta"), identity(case)
+    subject, row = subject_of(case, "cpu"), identity(case)
     for variant in ("kernels", "auto", "eager"):
-        with compiling_for(CAPABILITY) as kernels, backend(VARIANTS[variant]):
+        with compiling_for(CAPABILITY) as kernels, backend(VARIANTS[variant].backend), Hollow():
             call = subject.call(variant, subject.new_data())
             kernels.clear()
             with CallCounter() as aten:

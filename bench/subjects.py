@@ -1,6 +1,7 @@
 """Turns a case into calls that can be timed, one for each competitor, and checks what they return."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,45 +11,24 @@ from torch import Tensor, nn
 
 from tilegrad.bench import models
 from tilegrad.bench.operators import Function
+from tilegrad.bench.problems import check_plan, collecting
 from tilegrad.bench.suite import MODEL, Case
+from tilegrad.bench.values import WrongResult, allowed_error, fill, relative_error
+from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.entry import as_tuple
 from tilegrad.harness.offline import tensor_bytes
 from tilegrad.layers import backend, convert
 
 Call = Callable[[], Sequence[Tensor]]
 
-# The competitors, and the backend that each runs under. The first two are tilegrad.
-VARIANTS = {"kernels": "triton", "auto": "auto", "eager": "torch", "compile": "torch"}
-OURS = ("kernels", "auto")
-
-
-class WrongResult(Exception):
-    """A case that must not be timed."""
-
-
-def fill(tensor: Tensor) -> Tensor:
-    """Values of either sign and of magnitude 0.5 to 1.5, so that they are safe divisors."""
-    if not tensor.is_floating_point():
-        return tensor.random_(1, 100)
-    return tensor.uniform_(-1, 1).add_(torch.where(tensor < 0, -0.5, 0.5))
+CHECKED_IMAGES = 4
+MODEL_ERROR = 1e-6  # of the largest gradient, in float64
 
 
 def _random(shape: Sequence[int], case: Case, dtype: torch.dtype, device: str) -> Tensor:
     is_last = case.layout == "channels_last" and len(shape) == 4
     memory_format = torch.channels_last if is_last else torch.contiguous_format
     return fill(torch.empty(tuple(shape), dtype=dtype, device=device, memory_format=memory_format))
-
-
-def relative_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
-    """The largest error in any result, over that result's largest magnitude. A NaN counts as infinite."""
-    pairs = [(a.detach().double(), b.detach().double()) for a, b in zip(got, want, strict=True) if b.numel()]
-    errors = [float((a - b).abs().max() / b.abs().max().clamp(min=1e-30)) for a, b in pairs]
-    return max((math.inf if math.isnan(error) else error for error in errors), default=0.0)
-
-
-def allowed_error(dtype: torch.dtype, allow_tf32: bool) -> float:
-    """A few roundings to the dtype, or what a float32 sum of millions of terms may lose."""
-    return max(4 * torch.finfo(torch.float16 if allow_tf32 and dtype == torch.float32 else dtype).eps, 1e-4)
 
 
 class _AsModule(nn.Module):
@@ -68,13 +48,24 @@ class OperatorSubject:
     def __init__(self, case: Case, device: str) -> None:
         self.case, self.device, self.dtype = case, device, getattr(torch, case.dtype)
         self.operation = operation = case.workload.operation()
-        self.compiled = torch.compile(lambda *inputs: operation.eager(*inputs), dynamic=False)
-        # torch.compile has no double backward.
-        self.variants = [variant for variant in VARIANTS if variant != "compile" or case.phase != "second"]
-        self.out_shapes = [out.shape for out in as_tuple(operation.eager(*self._inputs("meta")))]
+        self.functions = {
+            name: variant.wrap(self._under_autocast(operation.function if variant.is_ours else operation.eager))
+            for name, variant in VARIANTS.items()
+        }
+        self.out_shapes = [out.shape for out in as_tuple(operation.eager(*(it.float() for it in self._inputs("meta"))))]
+
+    def _under_autocast(self, function: Function) -> Function:
+        def call(*inputs: Tensor) -> Any:
+            with torch.autocast(inputs[0].device.type, self.dtype, cache_enabled=False):
+                return function(*inputs)
+
+        return call if self.operation.autocast and self.dtype != torch.float32 and self.device != "meta" else function
 
     def _inputs(self, device: str) -> list[Tensor]:
-        return [_random(shape, self.case, self.dtype, device) for shape in self.operation.shapes]
+        """Under autocast, all but the first are parameters in float32."""
+        others = torch.float32 if self.operation.autocast and self.device != "meta" else self.dtype
+        shapes = enumerate(self.operation.shapes)
+        return [_random(shape, self.case, others if index else self.dtype, device) for index, shape in shapes]
 
     def new_data(self, device: str | None = None) -> list[list[Tensor]]:
         """The inputs; gradients for the outputs, if the phase has any; and gradients for the first gradients."""
@@ -102,11 +93,11 @@ class OperatorSubject:
         ]
 
     def _function(self, variant: str, inputs: Sequence[Tensor]) -> Function:
-        is_module = self.case.interface == "module"
-        if variant in OURS:
-            return self.operation.module(*inputs) if is_module and self.operation.module else self.operation.function
-        function = self.compiled if variant == "compile" else self.operation.eager
-        return _AsModule(function) if is_module else function
+        if self.case.interface != "module":
+            return self.functions[variant]
+        if VARIANTS[variant].is_ours and self.operation.module and not VARIANTS[variant].is_compiled:
+            return self._under_autocast(self.operation.module(*inputs))
+        return _AsModule(self.functions[variant])
 
     def call(self, variant: str, data: list[list[Tensor]]) -> Call:
         """Does what comes before the timed phase, and returns the rest. Both belong under the variant's backend."""
@@ -129,11 +120,13 @@ class OperatorSubject:
             )
         return lambda: torch.autograd.grad(outs, leaves, grads, retain_graph=True)
 
-    def check(self) -> None:
+    def check(self, variants: Sequence[str]) -> None:
         data = self.new_data()
         want = self.call("eager", [[tensor.double() for tensor in group] for group in data])()
         allowed = allowed_error(self.dtype, allow_tf32=self.case.workload.family == "conv2d")
-        _check_variants(lambda variant: relative_error(self.call(variant, data)(), want), allowed)
+        for variant in variants:
+            with backend(VARIANTS[variant].backend):
+                _require(variant, relative_error(self.call(variant, data)(), want), allowed)
 
 
 class ModelSubject:
@@ -143,45 +136,45 @@ class ModelSubject:
         self.case, self.device, self.dtype = case, device, getattr(torch, case.dtype)
         self.penalty = case.phase == "penalty"
         memory_format = torch.channels_last if case.layout == "channels_last" else torch.contiguous_format
-        self.stock = models.without_dropout(models.build(case.workload.settings["name"]))
-        self.stored_dtype = self.dtype if device == "meta" else torch.float32  # Meta tensors have no autocast.
-        self.stock.to(device, self.stored_dtype, memory_format=memory_format)  # type: ignore[call-overload]
+        self.stock = models.build(case.workload.settings["name"])
+        self.stock.to(device, torch.float32, memory_format=memory_format)  # type: ignore[call-overload]
         self.converted = convert(copy.deepcopy(self.stock), double_backward=self.penalty)
-        self.compiled = torch.compile(lambda x: self.stock(x), dynamic=False)
-        self.variants = [variant for variant in VARIANTS if variant != "compile" or not self.penalty]
+        self.forwards: dict[str, Function] = {}
 
     def new_data(self) -> Tensor:
-        return _random(self.case.workload.shape, self.case, self.stored_dtype, self.device).requires_grad_(self.penalty)
+        return _random(self.case.workload.shape, self.case, torch.float32, self.device).requires_grad_(self.penalty)
 
     def floor_bytes(self) -> int:
         return 0
 
     def call(self, variant: str, x: Tensor) -> Call:
-        model = self.converted if variant in OURS else self.stock
-        forward = self.compiled if variant == "compile" else model
-        return lambda: models.gradients(forward, model, x, self.dtype, self.penalty)
+        model = self.converted if VARIANTS[variant].is_ours else self.stock
+        forward = self.forwards.setdefault(variant, VARIANTS[variant].wrap(model))
+        return functools.partial(models.gradients, forward, model, x, self.dtype, self.penalty)
 
-    def check(self) -> None:
-        """A deep network amplifies rounding, so the converted model may be as far from float64 as the untouched one."""
-        x, exact = self.new_data()[:8].detach().requires_grad_(self.penalty), copy.deepcopy(self.stock).double()
-        want = torch.cat(
-            [
-                grad.flatten()
-                for grad in models.gradients(lambda x: exact(x.double()), exact, x, torch.float32, self.penalty)
-            ]
-        )
+    def check(self, variants: Sequence[str]) -> None:
+        """A deep network amplifies rounding until half-precision gradients prove nothing. So each kernel call of the
+        timed step is checked by itself, and the model as a whole in float64.
+        """
+        with collecting() as problems:
+            for variant in variants:
+                with backend(VARIANTS[variant].backend):
+                    self.call(variant, self.new_data())()
+        for plan, problem in problems.items():
+            operands = problem.new_operands()
+            check_plan(plan, operands, problem.with_torch(*operands))
+        x = self.new_data()[:CHECKED_IMAGES].detach().double().requires_grad_(self.penalty)
+        want = models.repeatable_gradients(self.stock, x, self.penalty)
+        if not want.isfinite().all() or not want.any():
+            raise WrongResult("the model's own gradients are all zero or not finite, so they can prove nothing")
+        with backend("triton"):
+            got = models.repeatable_gradients(self.converted, x, self.penalty)
+        _require("the converted model", relative_error([got], [want]), MODEL_ERROR)
 
-        def error(variant: str) -> float:
-            return relative_error([torch.cat([grad.flatten() for grad in self.call(variant, x)()])], [want])
 
-        _check_variants(error, 3 * error("eager") + allowed_error(self.dtype, allow_tf32=True))
-
-
-def _check_variants(error_of: Callable[[str], float], allowed: float) -> None:
-    for variant in OURS:
-        with backend(VARIANTS[variant]):
-            if (error := error_of(variant)) > allowed:
-                raise WrongResult(f"{variant} is off by {error:.3g} of the largest value, and {allowed:.3g} is allowed")
+def _require(name: str, error: float, allowed: float) -> None:
+    if error > allowed:
+        raise WrongResult(f"{name} is off by {error:.3g} of the largest value, and {allowed:.3g} is allowed")
 
 
 def subject_of(case: Case, device: str) -> Any:

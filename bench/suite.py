@@ -158,17 +158,81 @@ def cases_of(workloads: Iterable[Workload], dtypes: Sequence[str], layouts: Sequ
             yield Case(workload, dtype, layout, "step", "module")
 
 
+def _with_autocast(cases: Iterable[Case]) -> list[Case]:
+    """Each half-precision step of a convolution, and then the same as people train: with float32 parameters."""
+    both = []
+    for case in cases:
+        both.append(case)
+        if case.workload.family == "conv2d" and case.phase == "step" and case.dtype != "float32":
+            both.append(
+                case._replace(workload=case.workload._replace(settings=case.workload.settings | {"autocast": 1}))
+            )
+    return both
+
+
 def full(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[Case]:
     workloads = [w._replace(held_out=index % 3 == 2) for family in _FAMILIES for index, w in enumerate(family)]
     penalty = Case(_model("mobilenet_v2", 32), "bfloat16", "nchw", "penalty", "module")
     models = [*cases_of(_MODELS, dtypes or ("bfloat16", "float32"), layouts)]
     models += [penalty] if penalty.dtype in (dtypes or DTYPES) and penalty.layout in layouts else []
-    return [*cases_of(workloads, dtypes or DTYPES, layouts), *models]
+    return [*_with_autocast(cases_of(workloads, dtypes or DTYPES, layouts)), *models]
 
 
 def quick(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[Case]:
     workloads = [family[0] for family in _FAMILIES] + _QUICK_EXTRAS
-    cases = cases_of(workloads, dtypes or DTYPES[:1], layouts)
+    cases = _with_autocast(cases_of(workloads, dtypes or DTYPES[:1], layouts))
     return [
         case for case in cases if case.phase in ("step", "filter_grad") or case.workload.family.startswith("divide")
     ]
+
+
+class Round(NamedTuple):
+    """Cases that a report compiles side by side, and then times."""
+
+    cases: list[Case]
+    with_compile: bool = True
+    is_tuned: bool = True
+
+
+ROUND_CASES = 16
+_HEADLINE_LAYERS = [
+    (144, 56, 3, 3, 1, 1, 0),
+    (96, 56, 7, 7, 1, 1, 1),
+    (96, 112, 3, 3, 2, 1, 0),
+    (120, 28, 5, 5, 1, 1, 0),
+    (384, 14, 3, 3, 1, 1, 0),
+]
+_HEADLINE_MODELS = [_model(name, 128) for name in ("mobilenet_v2", "convnext_tiny", "shufflenet_v2_x1_0")]
+
+
+def _in_turns(cases: Iterable[Case]) -> list[Case]:
+    """One of each family, then a second of each, and so on."""
+    families: dict[str, list[Case]] = {}
+    for case in cases:
+        families.setdefault(case.workload.family, []).append(case)
+    return [case for turn in itertools.zip_longest(*families.values()) for case in turn if case]
+
+
+def in_rounds(cases: Sequence[Case]) -> list[Round]:
+    """The cases, most informative first: whole steps as people train them, with a few models early on."""
+
+    def is_usual(case: Case) -> bool:
+        is_last = case.layout == "channels_last" or len(case.workload.shape) != 4
+        is_autocast = case.workload.family != "conv2d" or "autocast" in case.workload.settings
+        is_direct = case.interface == "function" or case.workload.family == MODEL
+        return case.phase == "step" and case.dtype == "bfloat16" and is_last and is_autocast and is_direct
+
+    def among(workloads: Sequence[Workload], autocast: dict[str, int]) -> list[Case]:
+        keys = [(it.family, it.shape, it.settings | autocast) for it in workloads]
+        return [case for key in keys for case in usual if case.workload[:3] == key]
+
+    usual = [case for case in cases if is_usual(case)]
+    layers = among([*(_convolution(*layer) for layer in _HEADLINE_LAYERS), _FAMILIES[-1][2]], {"autocast": 1})
+    operators, models = among([family[0] for family in _FAMILIES[:-1]], {}), among(_HEADLINE_MODELS, {})
+    rounds = [Round(layers), Round(models, with_compile=False, is_tuned=False), Round(operators)]
+    rounds.append(Round(models, is_tuned=False))
+    early = {case.label() for case in (*layers, *models, *operators)}
+    rest = [case for case in cases if case.label() not in early]
+    kinds = itertools.groupby(sorted(rest, key=lambda it: (not is_usual(it), it.phase != "step")), is_usual)
+    rest = [case for _, kind in kinds for case in _in_turns(kind)]
+    return rounds + [Round(rest[first : first + ROUND_CASES]) for first in range(0, len(rest), ROUND_CASES)]

@@ -11,6 +11,7 @@ import torch
 ROUNDS = 7
 ROTATED_BYTES = 400_000_000  # several times any L2 cache
 MAX_ROTATIONS = 32
+MAX_QUEUED = 200
 SLOW_US = 5000  # Calls this long are steady, and three rounds are enough.
 
 Calls = Sequence[Callable[[], object]]
@@ -18,6 +19,7 @@ Calls = Sequence[Callable[[], object]]
 
 class GpuClock:
     device = "cuda"
+    processes = 1  # A fault can leave a process unable to use the GPU, so cases run in one that can be replaced.
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -39,8 +41,11 @@ class GpuClock:
         graph.capture_begin()
         try:
             results = [call() for call in calls]  # Kept alive, they rotate too.
-        finally:
-            graph.capture_end()
+        except Exception:
+            with contextlib.suppress(RuntimeError):  # It would only say that the capture had failed.
+                graph.capture_end()
+            raise
+        graph.capture_end()
         samples: list[float] = []
         while len(samples) < (3 if samples and samples[0] > SLOW_US else ROUNDS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -54,7 +59,7 @@ class GpuClock:
 
     def wall_us(self, calls: Calls, device_us: float) -> float:
         """The time of one call from Python, when many are queued."""
-        count, samples = max(2, min(200, int(20_000 / device_us))), []
+        count, samples = max(2, min(MAX_QUEUED, int(20_000 / device_us))), []
         for _ in range(3 if device_us > SLOW_US else ROUNDS):
             torch.cuda.synchronize()
             start = time.perf_counter()
@@ -66,6 +71,9 @@ class GpuClock:
 
     def peak_bytes(self, call: Callable[[], object]) -> int:
         """The most that one call allocates, its results included."""
+        # Autograd's thread frees a backward pass's tensors after the pass has returned, and before it starts the next.
+        nothing = torch.empty(0, device=self.device, requires_grad=True)
+        torch.autograd.grad(nothing * 2, nothing, nothing)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()

@@ -2,26 +2,27 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
-from tilegrad.bench.measure import fresh_start
-from tilegrad.bench.subjects import allowed_error, fill, relative_error, subject_of
+from tilegrad.bench.measure import Failure, attempt, fresh_start, one_line, warm
+from tilegrad.bench.problems import Problem, check_plan, collecting
+from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import Case
 from tilegrad.bench.timing import GpuClock
-from tilegrad.harness.commands import in_parallel
-from tilegrad.harness.memory import guarded_allocations
 from tilegrad.harness.offline import tensor_bytes
-from tilegrad.layers import backend, routing
-from tilegrad.layers.binding import present
+from tilegrad.harness.workers import Workers
+from tilegrad.layers import backend
 from tilegrad.triton_kernels import tuning
 from tilegrad.triton_kernels.compat import Config
-from tilegrad.triton_kernels.launch import Plan, clear_caches, signature_of
-from tilegrad.triton_kernels.layout import inner_product
+from tilegrad.triton_kernels.launch import clear_caches
 
+SHARES = 2  # of one case's compiles, which different processes may take
 MIN_GAIN = 0.02  # Anything less is noise, and the rule's configuration stays.
 
 
@@ -33,108 +34,95 @@ class Search(NamedTuple):
     best: tuning.Tuned | None  # None if all were
     discarded: dict[str, str]
 
-
-class Problem(NamedTuple):
-    """A call of a planner, without its tensors."""
-
-    decision: routing.Decision
-    signature: tuple[Any, ...]
-
-    def plans(self) -> Iterator[tuple[Config, Plan]]:
-        planner, _, attrs, needs, _, plan, _ = self.decision
-        assert plan is not None
-        return ((config, planner.build(attrs, needs, self.signature, config)) for config in plan.candidates)
-
-    def new_operands(self) -> tuple[Any, ...]:
-        return tuple(_operand(entry) for entry in self.signature)
-
-
-def _operand(entry: Any) -> Any:
-    if not isinstance(entry, tuple):
-        return None if entry is type(None) else entry(3)
-    shape, strides, dtype, device, misalignment = entry
-    first, last = misalignment // dtype.itemsize, inner_product([max(size - 1, 0) for size in shape], strides)
-    return fill(torch.empty(first + last + 1, dtype=dtype, device=device)).as_strided(shape, strides, first)
+    def as_record(self) -> dict[str, Any]:
+        _, kernel_us, torch_us = self.best or (None,) * 3
+        return {
+            "default_us": self.default_us,
+            "kernel_us": kernel_us,
+            "torch_us": torch_us,
+            "discarded": self.discarded,
+        }
 
 
 def problems_of(case: Case, device: str) -> dict[str, Problem]:
-    """The distinct table keys that a case uses."""
-    problems: dict[str, Problem] = {}
-
-    def note(decision: routing.Decision) -> None:
-        if decision.plan and decision.plan.key:
-            problems.setdefault(
-                decision.plan.key, Problem(decision._replace(operands=()), signature_of(decision.operands))
-            )
-
+    """One for each table key that a case uses."""
     subject = subject_of(case, device)
-    with backend("triton"), routing.observe(note):
+    with backend("triton"), collecting() as problems:
         subject.call("kernels", subject.new_data())()
-    return problems
-
-
-def _check(plan: Plan, operands: Sequence[Any], want: Sequence[torch.Tensor]) -> None:
-    with guarded_allocations() as guards:
-        got = present(plan.run(operands))
-    dtypes = [
-        tensor.dtype for tensor in (*operands, *want) if isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
-    ]
-    allowed = max((allowed_error(dtype, allow_tf32=plan.key.startswith("conv2d")) for dtype in dtypes), default=0)
-    if breach := guards.breach():
-        raise ArithmeticError(breach)
-    if (error := relative_error(got, want)) > allowed:
-        raise ArithmeticError(f"wrong by {error:.3g} of the largest value")
+    return {plan.key: problem for plan, problem in reversed(problems.items()) if plan.key}
 
 
 def search(key: str, problem: Problem, clock: GpuClock) -> Search:
-    decision, first = problem.decision, problem.new_operands()
+    first = problem.new_operands()
     sets = [first, *(problem.new_operands() for _ in range(clock.rotations(2 * tensor_bytes(first)) - 1))]
-    with_torch = functools.partial(decision.with_torch, decision.attrs, decision.needs)
-    want = present(with_torch(*first))
+    want = problem.with_torch(*first)
     times: dict[Config, float] = {}
     discarded = {}
     for config, plan in problem.plans():
         try:
-            _check(plan, first, want)
+            check_plan(plan, first, want)
             times[config] = clock.launch_us([functools.partial(plan.run, operands) for operands in sets])
         except Exception as error:  # Triton has an exception for each way in which a configuration does not fit.
-            discarded[describe(config)] = f"{type(error).__name__}: {str(error).strip()[:120]}"
+            discarded[describe(config)] = one_line(error)
     if not times:
         return Search(key, None, None, discarded)
     default, best = next(problem.plans())[0], min(times, key=times.__getitem__)
     if default in times and times[best] > times[default] * (1 - MIN_GAIN):
         best = default
-    torch_us = clock.launch_us([functools.partial(with_torch, *operands) for operands in sets])
+    torch_us = clock.launch_us([functools.partial(problem.with_torch, *operands) for operands in sets])
     return Search(key, times.get(default), tuning.Tuned(best, times[best], torch_us), discarded)
 
 
 def describe(config: Config) -> str:
-    return " ".join(f"{name}={value}" for name, value in (config.kwargs | {"warps": config.num_warps}).items())
+    settings = config.kwargs | {"warps": config.num_warps, "stages": config.num_stages}
+    return " ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def _warm(case: Case, clock: GpuClock) -> None:
-    """Fills Triton's cache on disk. What fails here will fail again, visibly, in the search."""
-    with contextlib.suppress(Exception), fresh_start(clock):
+def _compile_share(case: Case, clock: GpuClock, share: int) -> None:
+    with fresh_start(clock):
         for problem in problems_of(case, clock.device).values():
             operands = problem.new_operands()
-            for _, plan in problem.plans():
+            for _, plan in itertools.islice(problem.plans(), share, None, SHARES):
                 with contextlib.suppress(Exception):
                     plan.run(operands)
 
 
+def warm_ups(case: Case, clock: GpuClock) -> list[Callable[[], None]]:
+    """Jobs that fill Triton's cache on disk."""
+    return [functools.partial(_compile_share, case, clock, share) for share in range(SHARES)]
+
+
+def _tune_here(case: Case, clock: GpuClock, known: Container[str]) -> list[Search]:
+    """Tunes the case's table keys that are not yet known, and stores each result as soon as it is found."""
+    searches = []
+    with fresh_start(clock):
+        for key, problem in problems_of(case, clock.device).items():
+            if key not in known:
+                searches.append(search(key, problem, clock))
+                if best := searches[-1].best:
+                    tuning.save(tuning.device_name(torch.device(clock.device)), key, best)
+    return searches
+
+
+def tune_case(
+    case: Case, timer: Workers, clock: GpuClock, known: Iterable[str], deadline: float = math.inf
+) -> list[Search]:
+    """In the timing process. A case that cannot run gives one search, with its label for a key and no best."""
+    outcome = attempt(timer, functools.partial(_tune_here, case, clock, set(known)), deadline)
+    if isinstance(outcome, Failure):
+        return [Search(case.label(), None, None, {"every configuration": outcome.error})]
+    return outcome or []
+
+
 def tune(cases: Sequence[Case], clock: GpuClock, workers: int = 1) -> list[Search]:
-    """Tunes each table key of the cases once, and stores each result as soon as it is known."""
+    """Tunes each table key of the cases once."""
     gpu = tuning.device_name(torch.device(clock.device))
     tuning.read_table(tuning.user_table(gpu))  # A table that cannot be added to is reported before the search.
-    if workers > 1:
-        in_parallel(functools.partial(_warm, clock=clock), cases, workers, "compiling")
+    with Workers(workers) as compilers:
+        warm(compilers, [job for case in cases for job in warm_ups(case, clock)])
     searches: dict[str, Search] = {}
-    for case in tqdm(cases, "tuning"):
-        with fresh_start(clock):
-            for key, problem in problems_of(case, clock.device).items():
-                if key not in searches:
-                    searches[key] = search(key, problem, clock)
-                    if best := searches[key].best:
-                        tuning.save(gpu, key, best)
+    with Workers(clock.processes) as timer:
+        for case in tqdm(cases, "tuning"):
+            searches |= {search.key: search for search in tune_case(case, timer, clock, searches)}
     clear_caches()
     return list(searches.values())

@@ -12,13 +12,12 @@ import torch
 from tabulate import tabulate
 
 from tilegrad.harness.catalogue import CATALOGUE
-from tilegrad.harness.commands import count, dtype_named, environment, in_parallel, restart, worker_count, writable
+from tilegrad.harness.commands import count, dtype_named, environment, restart, writable
 from tilegrad.harness.comparison import default_device
 from tilegrad.harness.emulator.driver import chip_named
-from tilegrad.harness.runner import Report, describe_failure, emulating, run_property
+from tilegrad.harness.runner import DEFAULT_EXAMPLES, Report, check_row, describe_failure, rows_of
+from tilegrad.harness.workers import in_parallel, worker_count
 from tilegrad.triton_kernels.compat import HAS_TRITON, INTERPRETING, KERNEL_NAMES
-
-DEFAULT_EXAMPLES = 3
 
 
 def _chip(text: str) -> int:
@@ -55,11 +54,6 @@ def _device(parser: argparse.ArgumentParser, name: str) -> str:
     return name.lower()
 
 
-def _check_row(chip: int | None, row: tuple[str, int, str, int, int, str]) -> Report:
-    with emulating(chip):
-        return run_property(CATALOGUE[row[0]], *row[1:])
-
-
 def _verdict(report: Report) -> str:
     return "NOT CHECKED" if report.is_unsupported else "FAILED" if report.failure else f"{report.worst:.3f}"
 
@@ -82,13 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     device = _device(parser, options.device or ("cpu" if chip else default_device()))
     if chip and device != "cpu":
         parser.error(f"--emulate runs on the CPU, so it cannot be joined with --device {device}")
-    rows = [
-        (name, order, dtype, options.examples, options.seed, device)
-        for name in names
-        for dtype in CATALOGUE[name].dtypes
-        if dtype in (options.dtype or [dtype])
-        for order in CATALOGUE[name].orders(dtype)
-    ]
+    rows = rows_of(names, options.dtype)
     if not rows:
         parser.error(f"none of {', '.join(names)} is checked in {', '.join(options.dtype)}")
     if not HAS_TRITON:
@@ -103,7 +91,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             "--emulate sm_90 checks compiled code.\n"
         )
 
-    reports = in_parallel(functools.partial(_check_row, chip), rows, options.jobs or worker_count(8), "checking")
+    work = functools.partial(check_row, examples=options.examples, seed=options.seed, device=device, chip=chip)
+    reports = in_parallel(work, rows, options.jobs or worker_count(8), "checking")
     failures = [report for report in reports if report.failure]
     machine = environment(device) | ({"gpu": f"none (emulated sm_{chip})"} if chip else {})
     print(_table(reports), "", ", ".join(f"{name} {value}" for name, value in machine.items()), sep="\n")

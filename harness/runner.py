@@ -3,8 +3,9 @@
 import contextlib
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity
@@ -19,6 +20,7 @@ from tilegrad.harness.entry import Entry, Scope
 from tilegrad.harness.form import Mismatch
 from tilegrad.triton_kernels.compat import INTERPRETING
 
+DEFAULT_EXAMPLES = 3  # in each row of the commands
 ROUND = 8  # examples from one seed; in a longer run Hypothesis mostly varies cases that it has already tried
 MAX_SHRINK_RUNS = 150  # Each may be a compile.
 
@@ -120,11 +122,37 @@ def run_property(
 
 
 def describe_failure(report: Report) -> str:
-    return f"{report.operator}, order {report.order}, {report.dtype}: {report.failure}"
+    return f"{Row(report.operator, report.order, report.dtype).label()}: {report.failure}"
 
 
 def emulating(chip: int | str | None) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if chip is None else emulated(chip)
+
+
+class Row(NamedTuple):
+    """A row of the commands' check."""
+
+    operator: str
+    order: int
+    dtype: str
+
+    def label(self) -> str:
+        return f"{self.operator}, order {self.order}, {self.dtype}"
+
+
+def rows_of(operators: Iterable[str], dtypes: Sequence[str] | None) -> list[Row]:
+    return [
+        Row(name, order, dtype)
+        for name in operators
+        for dtype in CATALOGUE[name].dtypes
+        if dtype in (dtypes or [dtype])
+        for order in CATALOGUE[name].orders(dtype)
+    ]
+
+
+def check_row(row: Row, examples: int, seed: int, device: str, chip: int | None = None) -> Report:
+    with emulating(chip):
+        return run_property(CATALOGUE[row.operator], row.order, row.dtype, examples, seed, device)
 
 
 def check(

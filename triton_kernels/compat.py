@@ -155,7 +155,8 @@ def dump_binary(compiled: Any, *options: str) -> str:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         command = [tools.cuobjdump.path, *options, cubin.name]
-        return subprocess.check_output(command, text=True, env={"PATH": os.path.dirname(tools.nvdisasm.path)})
+        env = {"PATH": os.path.dirname(tools.nvdisasm.path)}
+        return subprocess.run(command, capture_output=True, check=True, text=True, env=env).stdout
 
 
 def registers_and_stack(compiled: Any) -> tuple[int, int]:

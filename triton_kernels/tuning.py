@@ -7,7 +7,6 @@ import json
 import math
 import os
 import re
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import torch
 from filelock import FileLock
 
 from tilegrad.triton_kernels.compat import Config
+from tilegrad.triton_kernels.files import replacing
 from tilegrad.triton_kernels.layout import dtype_name
 
 FORMAT_VERSION = 1
@@ -58,7 +58,7 @@ def read_table(path: Path) -> dict[str, Tuned]:
             return {key: _decode(entry) for key, entry in table["entries"].items()}
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise TableError(f"the tuning table {path} is damaged ({type(error).__name__}: {error})") from error
     raise TableError(f"the tuning table {path} has format {version!r}, and this release reads format {FORMAT_VERSION}")
 
@@ -80,14 +80,9 @@ def save(gpu: str, key: str, tuned: Tuned) -> None:
     """Adds an entry to the user's table, atomically. A table that cannot be read is left as it is."""
     path = user_table(gpu)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+    with FileLock(path.resolve().with_suffix(".lock")), replacing(path) as file:
         entries = {name: _encode(entry) for name, entry in sorted((read_table(path) | {key: tuned}).items())}
-        draft = Path(folder, path.name)
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump({"version": FORMAT_VERSION, "gpu": gpu, "entries": entries}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        json.dump({"version": FORMAT_VERSION, "gpu": gpu, "entries": entries}, file, indent=1)
 
 
 @functools.cache

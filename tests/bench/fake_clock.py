@@ -4,11 +4,13 @@ import contextlib
 
 from support import DEVICE
 
+from tilegrad.bench import results
 from tilegrad.layers.routing import state
 
 
 class FakeClock:
     device = DEVICE
+    processes = 0
 
     def __init__(self, kernel_us=lambda config: 10.0, torch_us=30.0):
         self.kernel_us, self.torch_us, self.timed = kernel_us, torch_us, 0
@@ -34,3 +36,18 @@ class FakeClock:
         self.timed += 1
         plan = getattr(calls[0].func, "__self__", None)
         return self.kernel_us(plan.config) if hasattr(plan, "config") else self.torch_us
+
+
+def timings(path, *times, **extra):
+    """A result file with a case for each of `times`, or for an error's text."""
+    base = dict.fromkeys(results.KEY, "x") | {"phase": "step", "gpu": "A"}
+    timed = {"eager_device_us": 40.0, "bytes": 1e6}
+    rows = [
+        base
+        | {"case": f"case{index}"}
+        | ({"error": it} if isinstance(it, str) else timed | {"auto_device_us": it})
+        | extra
+        for index, it in enumerate(times)
+    ]
+    results.write(path, results.TIMED_COLUMNS, rows)
+    return path

@@ -1,17 +1,21 @@
 """The benchmark's logic, with an injected clock. Nothing here measures speed."""
 
+import contextlib
 import csv
-import functools
+from unittest import mock
 
 import pytest
 import torch
-from fake_clock import FakeClock
+from fake_clock import FakeClock, timings
 from support import DEVICE, python
+from triton.runtime.errors import OutOfResources
 
-from tilegrad.bench import cli, measure, operators, report, results, static, suite
+from tilegrad.bench import cli, measure, operators, results, static, suite, text
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import Case, Workload
-from tilegrad.bench.timing import GpuClock
+from tilegrad.bench.values import WrongResult
+from tilegrad.layers import routing
+from tilegrad.triton_kernels.launch import Launch, Plan
 
 SMALL = {
     "channel_shuffle": "2x6x3x3 --set groups=3",
@@ -36,22 +40,26 @@ def run(path, arguments, clock=None):
 def test_each_operator_is_checked_and_timed_in_every_phase(name, tmp_path, launches, capsys):
     assert run(tmp_path / "out.csv", f"--op {name} --shape {SMALL[name]} --dtype fp32 --layout channels_last") == 0
     rows = results.read(tmp_path / "out.csv")
-    assert launches and all(report.speed_up(row) == 3 and row["torch"] == torch.__version__ for row in rows)
+    assert launches and all(text.speed_up(row) == 3 and row["torch"] == torch.__version__ for row in rows)
     assert all(row["auto_spread"] == 0.1 and row["auto_gb_s"] == pytest.approx(row["bytes"] / 1e4) for row in rows)
-    assert "The five worst cases" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "The five worst cases" in out and "3.00x / 2.00x" in out
 
 
 def test_torch_compile_is_a_column_wherever_it_can_differentiate(monkeypatch):
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, compile=torch.compile, **_: compile(function, backend="aot_eager")
+    )
     case = Case(Workload("divide", (4, 4), {}), "float32", "nchw", "backward", "function")
-    assert "compile_device_us" in measure.measure(case, FakeClock())
+    assert {"compile_device_us", "auto_compile_device_us"} < measure.measure(case, FakeClock()).keys()
+    assert "compile_tuned_device_us" in measure.measure(model_case("tiny"), FakeClock())
     assert "compile_device_us" not in measure.measure(case._replace(phase="second"), FakeClock())
 
 
 @pytest.mark.parametrize("phase", ["step", "penalty"])
 def test_a_whole_model_is_checked_and_timed(phase, launches):
     case = Case(Workload("model", (2, 2, 3, 3), {"name": "small_models:tiny"}), "bfloat16", "nchw", phase, "module")
-    assert report.speed_up(measure.measure(case, FakeClock(), with_compile=False)) == 3 and launches
+    assert text.speed_up(measure.measure(case, FakeClock(), with_compile=False)) == 3 and launches
 
 
 def test_a_wrong_result_is_reported_and_not_timed(tmp_path, monkeypatch, capsys):
@@ -86,35 +94,13 @@ def test_without_a_gpu_the_command_reports_what_needs_none(tmp_path):
     assert float(row["kernels_mb"]) < float(row["eager_mb"]) / 2
 
 
-def timings(path, *times, **extra):
-    base = (
-        dict.fromkeys(results.KEY, "x") | {"phase": "step", "eager_device_us": 40.0, "bytes": 1e6, "gpu": "A"} | extra
-    )
-    rows = [base | {"case": f"case{index}", "auto_device_us": time} for index, time in enumerate(times)]
-    results.write(path, results.TIMED_COLUMNS, rows)
-    return path
-
-
 def test_the_summary_is_a_geometric_mean_over_the_better_peer(tmp_path):
     rows = results.read(
         timings(tmp_path / "a.csv", 20.0, 5.0, compile_device_us=20.0, auto_wall_us=1.0, eager_wall_us=3.0)
     )
-    assert [line.split()[-3:] for line in report.summary(rows).splitlines() if line.startswith("all operators")] == [
+    assert [line.split()[-3:] for line in text.summary(rows).splitlines() if line.startswith("all operators")] == [
         ["2", "2.00", "3.00"]
     ]
-
-
-def test_compare_marks_regressions_beyond_the_noise(tmp_path, capsys):
-    cli.main(
-        [
-            "compare",
-            str(timings(tmp_path / "a.csv", 10.0, 10.0, 10.0)),
-            str(timings(tmp_path / "b.csv", 10.3, 12.0, gpu="B")),
-        ]
-    )
-    out = capsys.readouterr().out
-    assert [line.split()[1] for line in out.splitlines() if "REGRESSION" in line] == ["case1"]
-    assert "Only before: x case2" in out and "different cards" in out
 
 
 def test_plot_draws_both_charts(tmp_path):
@@ -128,39 +114,6 @@ def test_plot_draws_both_charts(tmp_path):
     assert all(
         (tmp_path / "charts" / name).read_bytes().startswith(b"\x89PNG") for name in ("speed-up.png", "bandwidth.png")
     )
-
-
-def test_a_file_that_a_spreadsheet_saved_reads_like_a_clean_one(tmp_path):
-    path = timings(tmp_path / "a.csv", 10.0)
-    clean, (header, rest) = results.read(path), path.read_text().split("\n", 1)
-    path.write_text(f"{header.upper()}\n\n{rest},,,\n", encoding="utf-8-sig", newline="\r\n")
-    assert results.read(path) == clean
-
-
-def test_text_that_looks_like_a_formula_stays_text(tmp_path):
-    assert ",'=1+1," in timings(tmp_path / "a.csv", 10.0, gpu="=1+1").read_text()
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda text: text.replace(",", ";").encode(), "comma-separated header"),
-        (lambda text: text.replace("10.5", '"10,5"').encode(), "line 2: auto_device_us must be a number"),
-        (lambda text: text.encode("utf-16"), "cannot be read as CSV in UTF-8"),
-        (lambda text: text[:-9].encode(), "line 2 has"),
-        (
-            lambda text: (text + "Total" + "," * (len(results.TIMED_COLUMNS) - 1)).encode(),
-            "line 3 is not the row of a case",
-        ),
-        (lambda text: text.splitlines()[0].encode(), "holds no timings"),
-    ],
-)
-def test_a_file_that_cannot_be_read_gets_a_message_that_names_the_cause(change, message, tmp_path, capsys):
-    path = timings(tmp_path / "a.csv", 10.5)
-    path.write_bytes(change(path.read_text()))
-    with pytest.raises(SystemExit):
-        cli.main(["compare", str(path), str(path)])
-    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -181,16 +134,87 @@ def test_a_bad_argument_is_named_and_no_file_is_written(arguments, message, tmp_
     assert message in capsys.readouterr().err and not (tmp_path / "out.csv").exists()
 
 
-@pytest.mark.gpu
-def test_the_real_clock_times_a_case_and_a_launch():
-    case = Case(Workload("divide", (256, 256), {}), "float32", "nchw", "backward", "function")
-    row = measure.measure(case, GpuClock(), with_compile=False)
-    assert all(row[f"kernels_{name}"] > 0 for name in ("device_us", "wall_us", "peak_mb"))
-    assert GpuClock().launch_us([torch.ones(9, device=DEVICE).neg]) > 0
+def test_a_model_that_does_not_fit_its_input_gets_one_line(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path / "out.csv", "--model small_models:tiny --shape 1x3x4x4")
+    [line] = capsys.readouterr().err.splitlines()
+    assert "cannot run on 1x3x4x4" in line and "to have 2 channels" in line
+
+
+def test_listing_prints_the_cases_and_runs_nothing(capsys):
+    clock = FakeClock()
+    assert cli.main(["run", "--list", "--match", "conv2d.*step"], clock) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert clock.timed == 0 and all(line.startswith("conv2d") for line in lines)
+    assert sum("autocast=1" in line for line in lines) == len(lines) / 2
+
+
+def test_an_autocast_case_has_float32_parameters_and_half_precision_results(launches):
+    workload = Workload("conv2d", (1, 2, 3, 3), {"bias": 1, "autocast": 1})
+    for interface in ("function", "module"):
+        subject = subject_of(Case(workload, "bfloat16", "channels_last", "step", interface), DEVICE)
+        subject.check(["kernels"])
+        dtypes = [grad.dtype for grad in subject.call("eager", subject.new_data())()]
+        assert dtypes == [torch.bfloat16, torch.float32, torch.float32] and launches
+
+
+def model_case(name, layout="nchw"):
+    return Case(Workload("model", (4, 2, 3, 3), {"name": f"small_models:{name}"}), "bfloat16", layout, "step", "module")
+
+
+def test_a_model_that_draws_random_numbers_passes_its_check(launches):
+    subject_of(model_case("with_dropout"), DEVICE).check(["kernels"])
+    assert launches
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=["the timed step", "the whole model"])
+def test_zero_gradients_fail_the_check_of_a_model_with_dropout(dtype, monkeypatch):
+    run_plan = Plan.run
+
+    def without_filter_gradients(plan, operands):
+        is_broken = "filter_grad" in plan.key and operands[0].dtype == dtype
+        return tuple(it.zero_() if is_broken and it is not None else it for it in run_plan(plan, operands))
+
+    monkeypatch.setattr(Plan, "run", without_filter_gradients)
+    with pytest.raises(WrongResult, match="of the largest value"):
+        subject_of(model_case("with_dropout"), DEVICE).check(["kernels"])
+
+
+def test_a_model_whose_gradients_are_all_zero_is_not_taken_for_checked():
+    with pytest.raises(WrongResult, match="can prove nothing"):
+        subject_of(model_case("without_gradients"), DEVICE).check(["kernels"])
+
+
+def test_an_error_of_tritons_own_becomes_a_row_and_the_run_goes_on(tmp_path, monkeypatch):
+    run_launch = Launch.run
+
+    def too_large_for_half(launch, values):
+        if values[0].dtype == torch.float16:
+            raise OutOfResources(300_000, 232_448, "shared memory")
+        run_launch(launch, values)
+
+    monkeypatch.setattr(Launch, "run", too_large_for_half)
+    assert run(tmp_path / "out.csv", "--op channel_shuffle --shape 1x2x3 --dtype fp16 fp32 --match forward") == 1
+    failed, timed = results.read(tmp_path / "out.csv")
+    assert "OutOfResources: out of resource: shared memory" in failed["error"] and timed["auto_device_us"]
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, RuntimeError])
+def test_an_earlier_result_file_stays_until_something_has_been_timed(fault, tmp_path, monkeypatch):
+    path = timings(tmp_path / "out.csv", 10.0)
+    before = path.read_bytes()
+    monkeypatch.setattr(measure, "measure", mock.Mock(side_effect=fault))
+    with contextlib.suppress(KeyboardInterrupt):
+        run(path, "--op channel_shuffle --shape 1x2x3")
+    assert measure.measure.called and path.read_bytes() == before
 
 
 @pytest.mark.compiler
-def test_a_whole_model_is_counted_without_a_gpu():
-    case = Case(Workload("model", (2, 2, 3, 3), {"name": "small_models:tiny"}), "bfloat16", "nchw", "step", "module")
-    row = static.inspect(case)
+@pytest.mark.parametrize("layout", suite.LAYOUTS)
+def test_a_whole_model_is_counted_without_a_gpu_in_its_layout_under_autocast(layout):
+    decisions = []
+    with routing.observe(decisions.append):
+        row = static.inspect(model_case("with_dropout", layout))
     assert row["registers"] > 0 and row["auto_launches"] == row["eager_launches"] > 0
+    maps = [decision.operands[0] for decision in decisions if decision.plan and "forward" in decision.plan.key]
+    assert maps and all((it.dtype, it.stride(1) == 1) == (torch.bfloat16, layout == "channels_last") for it in maps)

@@ -1,5 +1,6 @@
 """The search, the store and the look-up, with an injected clock."""
 
+import dataclasses
 import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +12,11 @@ from support import DEVICE, rand
 
 from tilegrad.bench import cli, tune
 from tilegrad.bench.suite import Case, Workload
+from tilegrad.harness import CATALOGUE, check_case
+from tilegrad.harness.entries.convolution import depthwise_case
 from tilegrad.layers import backend, routing
 from tilegrad.layers import functional as TF
-from tilegrad.triton_kernels import tuning
+from tilegrad.triton_kernels import files, tuning
 from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.launch import Plan, clear_caches
 
@@ -87,8 +90,8 @@ def test_configurations_that_are_wrong_or_do_not_fit_are_discarded(monkeypatch):
     [search] = tune.tune([SHUFFLE], FakeClock(prefers(512)))
     assert search.best.config.kwargs == {"block": 1024}
     assert (
-        "wrong by" in search.discarded["block=512 warps=4"]
-        and "out of resource" in search.discarded["block=2048 warps=4"]
+        "wrong by" in search.discarded["block=512 warps=4 stages=3"]
+        and "out of resource" in search.discarded["block=2048 warps=4 stages=3"]
     )
 
 
@@ -106,10 +109,41 @@ def test_an_interrupted_search_keeps_what_it_had_stored(table):
 
 def test_a_write_that_fails_leaves_the_table_whole(table, monkeypatch):
     table.write_text(text_of({KEY: ENTRY}))
-    monkeypatch.setattr(tuning.os, "fsync", lambda _: 1 / 0)
+    monkeypatch.setattr(files.os, "fsync", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         tuning.save(GPU, "other", tuning.Tuned(Config({}), 1, 2))
     assert table.read_text() == text_of({KEY: ENTRY})
+
+
+def test_a_table_that_is_a_link_stays_one(table):
+    tuning.save("shared", "old", tuning.Tuned(Config({}), 1, 2))
+    table.symlink_to(table.with_name("shared.json"))
+    tuning.save(GPU, "new", tuning.Tuned(Config({}), 1, 2))
+    assert table.is_symlink() and set(tuning.read_table(table.with_name("shared.json"))) == {"old", "new"}
+
+
+# What the first release stored for these layers, on a card of any size. The counts of programs are an H100's.
+FIRST_RELEASE = {
+    "conv2d_forward/1to1/k3x3s2x2d1x1/nhwc/w8c16/float32/2^11": ({"lanes": 16, "channels": 16, "unroll": 2}, 4, 1),
+    "conv2d_input_grad/1to1/k3x3s2x2d1x1/nhwc/w8c16/float32/2^11": ({"lanes": 32, "channels": 16, "unroll": 3}, 4, 1),
+    "conv2d_filter_grad/1to1/k3x3s2x2d1x1/nhwc/w8c16/float32/2^11": (
+        {"lanes": 8, "channels": 16, "programs": 8448},
+        1,
+        1,
+    ),
+}
+
+
+def test_tiles_that_the_first_release_stored_are_launched_on_a_card_of_another_size(table, kernels):
+    entries = {
+        key: ENTRY | {"tile": {"kernel": "sliding", **tile}, "num_warps": warps, "num_stages": stages}
+        for key, (tile, warps, stages) in FIRST_RELEASE.items()
+    }
+    table.write_text(text_of(entries))
+    case, decisions = depthwise_case((2, 16, 8, 8), (3, 3), "float32", (0, 2, 3, 1), stride=2), []
+    with routing.observe(decisions.append):
+        check_case(CATALOGUE["conv2d"], dataclasses.replace(case, as_large=True), order=1)
+    assert {it.plan.key: it.plan.config.kwargs for it in decisions} == {key: it["tile"] for key, it in entries.items()}
 
 
 def test_concurrent_writers_lose_nothing(table):
@@ -145,6 +179,7 @@ def test_a_stored_configuration_that_is_no_candidate_is_never_launched(table):
         ("", "is damaged"),
         ("[]", "is damaged"),
         (text_of({KEY: ENTRY | {"kernel_us": -1}}), "is damaged"),
+        (text_of({KEY: ENTRY | {"kernel_us": 10**400}}), "is damaged"),
         (text_of({KEY: ENTRY}, version=2), "has format 2"),
     ],
 )

@@ -152,9 +152,9 @@ def test_the_command_emulates_even_if_the_interpreter_was_asked_for():
     assert "gpu none (emulated sm_80)" in out and "1 of 1 rows passed" in out
 
 
-def test_a_full_run_fails_if_some_kernel_was_never_launched(monkeypatch, capsys):
-    monkeypatch.setattr(cli, "CATALOGUE", {"double": doubling("none")})
-    assert cli.main(["--jobs", "1"]) == 1
+def test_a_full_run_fails_if_some_kernel_was_never_launched(capsys):
+    with mock.patch.dict(CATALOGUE, double=doubling("none"), clear=True):
+        assert cli.main(["--jobs", "1"]) == 1
     assert re.search("1 of 1 rows passed.*\nNever launched: .*banded_kernel", capsys.readouterr().out)
 
 

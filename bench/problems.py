@@ -1,0 +1,75 @@
+"""The kernel calls that a case makes, each apart from the case: to be checked, or tuned, on fresh operands."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tilegrad.bench.values import WrongResult, allowed_error, fill, relative_error
+from tilegrad.harness.memory import guarded_allocations
+from tilegrad.layers import routing
+from tilegrad.layers.binding import present
+from tilegrad.triton_kernels.compat import Config
+from tilegrad.triton_kernels.launch import Plan, signature_of
+from tilegrad.triton_kernels.layout import inner_product
+
+
+class Problem(NamedTuple):
+    """A call of a planner, without its tensors."""
+
+    decision: routing.Decision
+    signature: tuple[Any, ...]
+
+    @property
+    def plan(self) -> Plan:
+        assert self.decision.plan is not None
+        return self.decision.plan
+
+    @property
+    def with_torch(self) -> Callable[..., tuple[Any, ...]]:
+        return functools.partial(self.decision.with_torch, self.decision.attrs, self.decision.needs)
+
+    def plans(self) -> Iterator[tuple[Config, Plan]]:
+        """One for each candidate."""
+        planner, attrs, needs = self.decision.planner, self.decision.attrs, self.decision.needs
+        return ((config, planner.build(attrs, needs, self.signature, config)) for config in self.plan.candidates)
+
+    def new_operands(self) -> tuple[Any, ...]:
+        return tuple(_operand(entry) for entry in self.signature)
+
+
+def _operand(entry: Any) -> Any:
+    if not isinstance(entry, tuple):
+        return None if entry is type(None) else entry(3)
+    shape, strides, dtype, device, misalignment = entry
+    first, last = misalignment // dtype.itemsize, inner_product([max(size - 1, 0) for size in shape], strides)
+    return fill(torch.empty(first + last + 1, dtype=dtype, device=device)).as_strided(shape, strides, first)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[dict[Plan, Problem]]:
+    """Yields the problems of the plans that run inside the block."""
+    problems: dict[Plan, Problem] = {}
+
+    def note(decision: routing.Decision) -> None:
+        if decision.plan and decision.plan not in problems:
+            problems[decision.plan] = Problem(decision._replace(operands=()), signature_of(decision.operands))
+
+    with routing.observe(note):
+        yield problems
+
+
+def check_plan(plan: Plan, operands: Sequence[Any], want: Sequence[torch.Tensor | None]) -> None:
+    """`want` is what PyTorch gives for the operands."""
+    with guarded_allocations() as guards:
+        got = present(plan.run(operands))
+    tensors = [
+        tensor for tensor in (*operands, *got) if isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+    ]
+    allowed = max((allowed_error(it.dtype, allow_tf32=plan.key.startswith("conv2d")) for it in tensors), default=0)
+    if breach := guards.breach():
+        raise WrongResult(f"{plan.key}: {breach}")
+    if (error := relative_error(got, present(want))) > allowed:
+        raise WrongResult(f"{plan.key} is wrong by {error:.3g} of the largest value")
