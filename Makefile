@@ -3,14 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
 BIN = $(VENV)/bin
+PYTEST = pytest -q -n 2 --dist worksteal
+# `make gpu` puts ON before its commands, and passes REPORT to the report.
+ON ?=
+REPORT ?= --minutes 8 --out report
 
-.PHONY: run test lint faults test-oldest sanitize
+.PHONY: run test lint faults test-oldest test-mock gpu sanitize
 
 run: $(VENV)/installed
 	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/$(PYTEST)
 
 # mypy cannot see through an editable install, so it gets the namespace as a folder of links.
 lint: $(VENV)/installed
@@ -24,11 +28,20 @@ faults: $(VENV)/installed
 	$(BIN)/python tests/planted_faults.py
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/pytest -q -n 2 --dist worksteal tests/test_binding.py tests/test_compat.py tests/test_compiled_*.py tests/test_properties.py
+	$(OLDEST)/bin/$(PYTEST) tests/triton_kernels tests/harness/test_emulator.py tests/harness/test_properties.py \
+		tests/layers/test_binding.py tests/layers/test_compat.py
+
+# The code that needs a GPU, on a stand-in for the CUDA runtime with two cards. Status 77 means that it cannot be built.
+test-mock: $(VENV)/installed
+	MOCKCUDA_DEVICES=2 tests/mockcuda/run --values $(BIN)/$(PYTEST) -m 'gpu or example' || [ $$? = 77 ]
+
+gpu: $(VENV)/installed
+	$(ON) $(BIN)/python -c 'import torch; torch.cuda.is_available() or exit("make gpu needs a GPU, and there is none")'
+	$(ON) $(BIN)/pytest -q -m gpu; tests=$$?; $(ON) $(BIN)/tilegrad-bench report $(REPORT) && exit $$tests
 
 # Needs a GPU and the CUDA toolkit. PyTorch's allocator would hide small overruns.
 sanitize: $(VENV)/installed
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -q tests/test_properties.py tests/test_variants.py
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -q tests/harness/test_properties.py tests/triton_kernels/test_variants.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

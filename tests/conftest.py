@@ -19,7 +19,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)
 
 from hypothesis import HealthCheck, settings  # noqa: E402
-from support import failure_of  # noqa: E402
+from support import ON_STAND_IN, failure_of  # noqa: E402
 
 from tilegrad.harness.comparison import without_tf32  # noqa: E402
 from tilegrad.layers import backend, routing  # noqa: E402
@@ -35,6 +35,8 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("huge") and ON_STAND_IN:
+        pytest.skip("too large for the stand-in runtime")
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_STAND_IN = "MOCKCUDA" in os.environ  # The GPU is that of mockcuda/run, and must have small tensors.
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 CHANNELS_LAST = torch.channels_last
 

@@ -44,6 +44,7 @@ def test_kernels_follow_the_current_stream(name, kernels):
     torch.testing.assert_close(got, step(stock, values))
 
 
+@gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_gpu_are_handled_there(kernels):
     x = rand(5).to("cuda:1")
@@ -81,6 +82,7 @@ def test_a_zero_dimensional_cpu_tensor_divides_a_cuda_tensor(kernels):
 
 
 @gpu
+@pytest.mark.huge
 def test_grids_longer_than_65535_launch(kernels):
     for shape in ((70000, 2, 1, 1), (1, 140000, 1, 1)):
         x = rand(*shape)
@@ -117,6 +119,7 @@ HUGE = {
 
 
 @gpu
+@pytest.mark.huge
 @pytest.mark.parametrize("name", HUGE)
 def test_more_than_2_to_the_31_elements_pass_through_each_kernel(name, huge, kernels):
     def last_image(x):

@@ -1,13 +1,16 @@
 """The package as users get it: the wheel, the examples and the manual."""
 
 import ast
+import os
 import re
 import shutil
+import subprocess
+import sys
 import textwrap
 
 import pytest
 from planted_faults import COMPILED_FAULTS, FAULTS, planted
-from support import DEVICE, ROOT, python
+from support import ROOT, python
 
 PACKAGES = ["reference", "triton_kernels", "layers", "harness", "bench"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -66,31 +69,15 @@ def test_every_planted_fault_still_applies_to_the_source():
     assert len(FAULTS) >= 20 and all(fault.wrong in planted(fault) for fault in [*FAULTS, *COMPILED_FAULTS])
 
 
-def example(name, *arguments):
-    return python(ROOT / "examples" / name, *arguments).stdout
+def test_no_invented_time_is_shipped():
+    shipped = [*PAGES, *ROOT.glob("docs/**/*.csv"), *ROOT.glob("triton_kernels/tables/*"), *ROOT.glob("docs/*/*.md")]
+    assert [path for path in shipped if "Mock " in path.read_text()] == []
 
 
-def test_the_digits_example_learns_through_kernels():
-    out = example("train_digits.py", "--steps", "25")
-    assert float(re.search(r"unseen digits: ([\d.]+)%", out)[1]) > 50
-    assert "assemble_kernel" in out and "division_kernel" in out
-    assert float(re.search(r"25 steps: (\S+)", out)[1]) < (
-        1e-4 if DEVICE == "cpu" else 0.1
-    )  # On a GPU cuDNN uses TF32.
-
-
-def test_the_conversion_example_times_both_models():
-    out = example("convert_model.py", "--model", "shufflenet_v2_x0_5", "--batch", "2", "--side", "32")
-    assert "ShuffleUnit" in out and re.search(r"eager on \w+: [\d.]+ ms untouched", out)
-
-
-def test_the_penalty_example_gets_the_same_penalty_from_fewer_convolutions():
-    (stock, stock_calls), (ours, our_calls) = re.findall(r"penalty (\S+), (\d+) calls", example("gradient_penalty.py"))
-    assert float(ours) == pytest.approx(float(stock), rel=1e-2) and int(our_calls) < int(stock_calls) / 4
-
-
-def test_the_stencil_example_solves_its_equation():
-    assert float(re.search(r"(\S+) at the end", example("stencil_loss.py"))[1]) < 1e-5
+def test_the_stand_in_runtime_says_why_it_cannot_be_built():
+    command = ROOT / "tests/mockcuda/run", sys.executable
+    done = subprocess.run(command, env=os.environ | {"CC": "no-compiler"}, capture_output=True, text=True)
+    assert done.returncode == 77 and "there is no C compiler" in done.stderr
 
 
 @pytest.mark.parametrize(
