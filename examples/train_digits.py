@@ -1,113 +1,134 @@
-"""Trains a small ShuffleNet-style network on scikit-learn's digits, through tilegrad's kernels and in plain PyTorch."""
+"""Trains a small network on scikit-learn's digits, through every family of kernels and in plain PyTorch.
+
+Without a GPU the kernels are compiled for an H100, and an emulator runs that code.
+"""
 
 import argparse
 import collections
+import contextlib
 import copy
-import os
+import sys
 import time
+from collections.abc import Iterable
 
 import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from tqdm import tqdm
 
-ON_GPU = torch.cuda.is_available()
-if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+from tilegrad.harness import Unsupported, emulated
+from tilegrad.harness.commands import restart
+from tilegrad.layers import backend, convert
+from tilegrad.layers import functional as TF
+from tilegrad.triton_kernels.compat import INTERPRETING, record_launches
 
-from sklearn.datasets import load_digits  # noqa: E402
-from torch import Tensor, nn  # noqa: E402
-from tqdm import tqdm  # noqa: E402
-
-from tilegrad.layers import ChannelShuffle, Divide, Slice, backend  # noqa: E402
-from tilegrad.triton_kernels.compat import record_launches  # noqa: E402
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TESTED = 360
+Batch = tuple[Tensor, Tensor]
 
 
 class Unit(nn.Module):
     """Transforms half of the channels, shuffles them with the other half, and normalises each image."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, size: int, dilation: int = 1) -> None:
         super().__init__()
-        self.half_channels = half = channels // 2
-        self.kept, self.changed = Slice([1], [0], [half]), Slice([1], [half], [channels])
-        self.branch = nn.Sequential(
-            nn.Conv2d(half, half, 3, padding=1, groups=half), nn.Conv2d(half, half, 1), nn.GELU()
-        )
-        self.shuffle, self.divide = ChannelShuffle(2), Divide()
-        self.plain = False
+        half = channels // 2
+        depthwise = nn.Conv2d(half, half, size, padding="same", dilation=dilation, groups=half)
+        self.branch = nn.Sequential(depthwise, nn.Conv2d(half, half, 1), nn.GELU())
+        self.shuffle = nn.ChannelShuffle(2)
+        self.uses_tilegrad = False  # for the slices and the division, which `convert` cannot see
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.plain:
-            x = torch.cat((x[:, : self.half_channels], self.branch(x[:, self.half_channels :])), 1)
-            x = nn.functional.channel_shuffle(x, 2)
-            return x / scale_of(x)
-        x = self.shuffle(torch.cat((self.kept(x), self.branch(self.changed(x))), 1))
-        return self.divide(x, scale_of(x))
+        halves = [(slice(None), slice(None, x.shape[1] // 2)), (slice(None), slice(x.shape[1] // 2, None))]
+        kept, changed = TF.slices(x, halves, view=True) if self.uses_tilegrad else (x[half] for half in halves)
+        x = self.shuffle(torch.cat((kept, self.branch(changed)), 1))
+        scale = torch.linalg.vector_norm(x, dim=(1, 2, 3), keepdim=True) / x[0].numel() ** 0.5 + 1e-3
+        return TF.divide(x, scale) if self.uses_tilegrad else x / scale
 
 
-def scale_of(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=(1, 2, 3), keepdim=True) / x[0].numel() ** 0.5 + 1e-3
-
-
-def network(channels: int, side: int) -> nn.Module:
+def networks(channels: int, side: int) -> tuple[nn.Module, nn.Module]:
+    """The same network twice: with tilegrad, and without."""
     stem = [nn.Conv2d(1, channels, 3, stride=2, padding=1), nn.GELU()]
+    units = [Unit(channels, 3), Unit(channels, 9), Unit(channels, 3, dilation=2)]
     head = [nn.AvgPool2d(side // 8), nn.Flatten(), nn.Linear(channels * 16, 10)]
-    return nn.Sequential(*stem, Unit(channels), Unit(channels), *head)
+    plain = nn.Sequential(*stem, *units, *head).to(DEVICE, memory_format=torch.channels_last)
+    ours = convert(copy.deepcopy(plain))
+    for unit in ours.modules():
+        if isinstance(unit, Unit):
+            unit.uses_tilegrad = True
+    return ours, plain
 
 
-def train(model: nn.Module, batches: list[tuple[Tensor, Tensor]], label: str) -> tuple[Tensor, float]:
-    """The loss at each step, and the seconds that a step took once the kernels were compiled."""
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    losses, clock = [], []
-    for step, (images, labels) in enumerate(tqdm(batches, label)):
-        loss = nn.functional.cross_entropy(model(images), labels)
+def digits(side: int, batch: int, steps: int) -> tuple[list[Batch], Batch]:
+    """Batches to train on, and digits that none of them holds."""
+    data, order = load_digits(), torch.randperm(1797)
+    images = nn.functional.interpolate(torch.tensor(data.images, dtype=torch.float32)[:, None] / 8 - 0.6, side)
+    images, labels = images.to(DEVICE), torch.tensor(data.target, device=DEVICE)
+    picks = [order[TESTED:][torch.randperm(len(order) - TESTED)[:batch]] for _ in range(steps)]
+    return [(images[pick], labels[pick]) for pick in picks], (images[order[:TESTED]], labels[order[:TESTED]])
+
+
+def train(model: nn.Module, batches: Iterable[Batch], autocast: bool = False) -> Tensor:
+    """The loss at each step."""
+    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9), []
+    for images, labels in batches:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            loss = nn.functional.cross_entropy(model(images), labels)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
         losses.append(loss.detach())
-        if step in (1, len(batches) - 1):
-            loss.item()  # waits for the GPU
-            clock.append(time.perf_counter())
-    return torch.stack(losses), (clock[-1] - clock[0]) / max(1, len(batches) - 2)
+    return torch.stack(losses)
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
+    return (model(images).argmax(1) == labels).float().mean().item()
+
+
+def train_through_kernels(steps: int) -> None:
+    (ours, plain), (batches, tested) = networks(8, 8), digits(8, 32, steps)
+    device = emulated(90) if DEVICE == "cpu" and not INTERPRETING else contextlib.nullcontext()
+    with device, backend("triton"), record_launches() as launches:
+        losses, our_accuracy = train(ours, tqdm(batches, "training")), accuracy(ours, *tested)
+    gap = (losses - train(plain, batches)).abs().max()
+    print(f"Accuracy on {TESTED} unseen digits: {our_accuracy:.1%} (plain PyTorch: {accuracy(plain, *tested):.1%})")
+    print(f"Largest gap to plain PyTorch's loss in {steps} steps: {gap:.1e}")
+    print("Kernels launched:", ", ".join(f"{name} x{count}" for name, count in collections.Counter(launches).items()))
+
+
+def time_default_settings(channels: int, side: int, batch: int) -> None:
+    """On enlarged digits, so that the layers have enough work, in channels_last under autocast."""
+    torch.backends.cudnn.benchmark = True
+    batches, milliseconds = digits(side, batch, 10)[0], []
+    for model in networks(channels, side):
+        train(model, batches[:2], autocast=True)  # compiles
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        train(model, batches, autocast=True)
+        torch.cuda.synchronize()
+        milliseconds.append((time.perf_counter() - start) * 1e3 / len(batches))
+    ours, plain = milliseconds
+    print(f"A step of a larger network, by default: {ours:.2f} ms; plain PyTorch {plain:.2f} ms; {plain / ours:.2f}x")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200 if ON_GPU else 80)
-    steps = max(3, parser.parse_args().steps)
-    # On a GPU the images are enlarged, so that the layers have enough work to show their speed.
-    device, channels, side, batch = ("cuda", 128, 64, 256) if ON_GPU else ("cpu", 8, 8, 32)
-    if not ON_GPU:
-        print("There is no GPU: the same kernels run in Triton's interpreter, on a small network. Nothing is timed.")
-
+    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--timed", type=int, nargs=3, default=(128, 64, 256), metavar=("CHANNELS", "SIDE", "BATCH"))
+    options = parser.parse_args()
+    if INTERPRETING:
+        print("The kernels run in Triton's interpreter. Nothing is timed.")
+    elif DEVICE == "cpu":
+        print("There is no GPU: the kernels are compiled for sm_90, and an emulator runs that code. Nothing is timed.")
     torch.manual_seed(0)
-    digits = load_digits()
-    images = torch.tensor(digits.images, dtype=torch.float32, device=device)[:, None] / 8 - 0.6
-    images, labels = nn.functional.interpolate(images, side), torch.tensor(digits.target, device=device)
-    order = torch.randperm(len(images), device=device)
-    tested, trained = order[:360], order[360:]
-    picks = [trained[torch.randperm(len(trained), device=device)[:batch]] for _ in range(steps)]
-    batches = [(images[pick], labels[pick]) for pick in picks]
-
-    ours = network(channels, side).to(device)
-    plain = copy.deepcopy(ours)
-    for unit in plain.modules():
-        if isinstance(unit, Unit):
-            unit.plain = True
-
-    def accuracy(model: nn.Module) -> float:
-        with torch.no_grad():
-            return (model(images[tested]).argmax(1) == labels[tested]).float().mean().item()
-
-    with backend("triton"), record_launches() as launches:
-        losses, seconds = train(ours, batches, "tilegrad")
-        our_accuracy = accuracy(ours)
-    plain_losses, plain_seconds = train(plain, batches, "PyTorch")
-
-    print(f"Accuracy on {len(tested)} unseen digits: {our_accuracy:.1%} (plain PyTorch: {accuracy(plain):.1%})")
-    print("Kernels launched:", ", ".join(f"{name} x{count}" for name, count in collections.Counter(launches).items()))
-    print(f"Largest gap to plain PyTorch's loss in {steps} steps: {(losses - plain_losses).abs().max():.1e}")
-    if ON_GPU:
-        print(
-            f"A step: {seconds * 1e3:.2f} ms against {plain_seconds * 1e3:.2f}; speed-up {plain_seconds / seconds:.2f}x"
-        )
+    try:
+        train_through_kernels(max(1, options.steps))
+    except Unsupported as error:
+        print(f"The emulator cannot run what this Triton compiles: {error}")
+        restart(sys.argv, interpreting=True)
+    if DEVICE == "cuda" and not INTERPRETING:
+        time_default_settings(*options.timed)
 
 
 if __name__ == "__main__":
