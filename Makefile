@@ -16,12 +16,12 @@ run: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/$(PYTEST)
 
-# mypy cannot see through an editable install, so it gets the namespace as a folder of links.
+# mypy cannot see through an editable install, so it gets the package as a folder of links.
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing/tilegrad
-	for folder in bench harness layers reference triton_kernels; do ln -sfn ../../../$$folder build/typing/tilegrad/$$folder; done
+	for part in bench harness layers reference triton_kernels tilegrad/__init__.py; do ln -sfn ../../../$$part build/typing/tilegrad; done
 	cd build/typing && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p tilegrad
 
 faults: $(VENV)/installed

@@ -19,7 +19,8 @@ from tilegrad.bench.values import WrongResult
 from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.commands import environment
 from tilegrad.harness.workers import Workers
-from tilegrad.layers import backend, compat
+from tilegrad.layers import backend
+from tilegrad.layers.core import compat
 from tilegrad.triton_kernels.launch import clear_caches
 
 Result = TypeVar("Result")

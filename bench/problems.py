@@ -9,8 +9,8 @@ import torch
 
 from tilegrad.bench.values import WrongResult, allowed_error, fill, relative_error
 from tilegrad.harness.memory import guarded_allocations
-from tilegrad.layers import routing
-from tilegrad.layers.binding import present
+from tilegrad.layers.core import routing
+from tilegrad.layers.core.operator import present
 from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.launch import Plan, signature_of
 from tilegrad.triton_kernels.layout import inner_product

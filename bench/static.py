@@ -8,7 +8,7 @@ from tilegrad.bench.suite import Case
 from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.offline import Compiled, compiling_for, tensor_bytes
 from tilegrad.layers import backend
-from tilegrad.layers.compat import CallCounter, Hollow
+from tilegrad.layers.core.compat import CallCounter, Hollow
 from tilegrad.triton_kernels.launch import clear_caches
 
 CAPABILITY = 90

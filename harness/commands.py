@@ -1,7 +1,6 @@
 """What `tilegrad-check` and `tilegrad-bench` share: argument types, and a record of the machine."""
 
 import argparse
-import importlib.metadata
 import os
 import platform
 import sys
@@ -12,6 +11,7 @@ from typing import NoReturn
 import numpy as np
 import torch
 
+import tilegrad
 from tilegrad.triton_kernels.compat import INTERPRETING, TRITON_VERSION
 
 _ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -48,7 +48,7 @@ def environment(device: str) -> dict[str, str]:
     gpu = "none" if device == "cpu" else torch.cuda.get_device_name(device)
     return {
         "gpu": gpu + (" (Triton's interpreter)" if INTERPRETING else ""),
-        "tilegrad": importlib.metadata.version("tilegrad"),
+        "tilegrad": tilegrad.__version__,
         "torch": str(torch.__version__),
         "triton": TRITON_VERSION,
         "cudnn": "none" if device == "cpu" else str(torch.backends.cudnn.version()),

@@ -1,11 +1,16 @@
 """What users import: the layers, `convert`, `backend`, and the same operators as functions in `functional`."""
 
 from tilegrad.layers import functional
-from tilegrad.layers.conv_module import Conv2d
-from tilegrad.layers.conversion import convert, revert
-from tilegrad.layers.explanation import explain
-from tilegrad.layers.modules import CatShuffle, ChannelShuffle, Divide, PixelShuffle, PixelUnshuffle, Slice, Slices
-from tilegrad.layers.routing import backend
+from tilegrad.layers.conversion import old_pickles
+from tilegrad.layers.conversion.converting import convert, revert
+from tilegrad.layers.conversion.explanation import explain
+from tilegrad.layers.convolution.modules import Conv2d
+from tilegrad.layers.core.routing import backend
+from tilegrad.layers.division.modules import Divide
+from tilegrad.layers.shuffle.modules import CatShuffle, ChannelShuffle, PixelShuffle, PixelUnshuffle
+from tilegrad.layers.slicing.modules import Slice, Slices
+
+old_pickles.register()
 
 __all__ = [
     "CatShuffle",

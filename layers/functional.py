@@ -1,10 +1,16 @@
 """The operators as functions: `from tilegrad.layers import functional as TF`."""
 
-from tilegrad.layers.convolution import conv2d, conv2d_grad_filter, conv2d_grad_filter_shape
-from tilegrad.layers.division import divide, divide_grad, divide_grad_grad
-from tilegrad.layers.routing import backend
-from tilegrad.layers.shuffle import cat_shuffle, channel_shuffle, channel_shuffle_grad, pixel_shuffle, pixel_unshuffle
-from tilegrad.layers.slicing import slice, slice_grad, slice_scatter, slices
+from tilegrad.layers.convolution.functions import conv2d, conv2d_grad_filter, conv2d_grad_filter_shape
+from tilegrad.layers.core.routing import backend
+from tilegrad.layers.division.functions import divide, divide_grad, divide_grad_grad
+from tilegrad.layers.shuffle.functions import (
+    cat_shuffle,
+    channel_shuffle,
+    channel_shuffle_grad,
+    pixel_shuffle,
+    pixel_unshuffle,
+)
+from tilegrad.layers.slicing.functions import slice, slice_grad, slice_scatter, slices
 
 __all__ = [
     "backend",

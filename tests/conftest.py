@@ -22,7 +22,8 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 from support import ON_STAND_IN, failure_of  # noqa: E402
 
 from tilegrad.harness.comparison import without_tf32  # noqa: E402
-from tilegrad.layers import backend, routing  # noqa: E402
+from tilegrad.layers import backend  # noqa: E402
+from tilegrad.layers.core import routing  # noqa: E402
 from tilegrad.triton_kernels.compat import INTERPRETING, record_launches  # noqa: E402
 from tilegrad.triton_kernels.launch import clear_caches  # noqa: E402
 

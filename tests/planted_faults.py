@@ -32,7 +32,7 @@ CONV = "triton_kernels/convolution/"
 LANES, BANDED = CONV + "lanes.py", CONV + "banded_kernels.py"
 
 FAULTS = [
-    Fault("wrong inverse", "layers/shuffle.py", "pixels, not inverse)", "pixels, inverse)", "channel_shuffle", 1),
+    Fault("wrong inverse", "layers/shuffle/ops.py", "pixels, not inverse)", "pixels, inverse)", "channel_shuffle", 1),
     Fault(
         "swapped pixel axes",
         "triton_kernels/shuffle.py",
@@ -200,7 +200,7 @@ def verdict_on(fault, chip="", examples=EXAMPLES):
             shutil.copytree(
                 ROOT / package, Path(folder, "tilegrad", package), ignore=shutil.ignore_patterns("__pycache__")
             )
-        Path(folder, "tilegrad", "__init__.py").touch()  # A regular package wins over the installed one.
+        shutil.copy(ROOT / "tilegrad/__init__.py", Path(folder, "tilegrad"))
         Path(folder, "tilegrad", fault.file).write_text(planted(fault))
         arguments = folder, fault.operator, str(fault.order), fault.dtype, str(examples), chip
         env = os.environ | {"TRITON_INTERPRET": "0" if chip else "1"}

@@ -1,12 +1,14 @@
 """The package as users get it: the wheel, the examples and the manual."""
 
 import ast
+import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from planted_faults import COMPILED_FAULTS, FAULTS, planted
@@ -23,7 +25,9 @@ def test_the_wheel_runs_a_layer_and_the_check_outside_the_checkout(tmp_path):
     python("-m", "pip", "install", "-q", "--no-deps", "--target", site, *tmp_path.glob("*.whl"))
     assert {
         path.relative_to(site / "tilegrad") for path in (site / "tilegrad").rglob("*.*") if path.suffix != ".pyc"
-    } == {path.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.*") if path.suffix != ".pyc"}
+    } == {
+        path.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.*") if path.suffix != ".pyc"
+    } | {Path("__init__.py"), Path("py.typed")}
     code = "import torch, tilegrad.layers as L; x = torch.arange(4).view(1, 4, 1)\n"
     code += "print(L.__file__, L.ChannelShuffle(2)(x).flatten().tolist())"
     out = python("-c", code, cwd=tmp_path, PYTHONPATH=str(site), TRITON_INTERPRET="1", TILEGRAD_BACKEND="triton").stdout
@@ -60,9 +64,15 @@ def test_imports_run_one_way_and_the_reference_needs_only_numpy():
                 for node in imports
                 for alias in node.names
             ]
-            assert all(name[1] in allowed for name in names if name[0] == "tilegrad"), path
+            assert all(name[1] in allowed for name in names if name[0] == "tilegrad" and name[1:]), path
             if package == "reference":
                 assert {name[0] for name in names} <= {"numpy", "tilegrad", "typing", "collections", "builtins"}, path
+
+
+def test_the_top_package_has_its_few_names_and_imports_torch_only_for_them():
+    code = "import sys, tilegrad; tilegrad.reference.divide; print('torch' in sys.modules, tilegrad.__version__)\n"
+    code += "print(all(getattr(tilegrad, n) is getattr(tilegrad.layers, n) for n in tilegrad.__all__[1:]))"
+    assert python("-c", code).stdout.split() == ["False", importlib.metadata.version("tilegrad"), "True"]
 
 
 def test_every_planted_fault_still_applies_to_the_source():

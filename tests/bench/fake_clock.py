@@ -5,7 +5,7 @@ import contextlib
 from support import DEVICE
 
 from tilegrad.bench import results
-from tilegrad.layers.routing import state
+from tilegrad.layers.core.routing import state
 
 
 class FakeClock:

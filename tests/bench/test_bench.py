@@ -14,7 +14,7 @@ from tilegrad.bench import cli, measure, operators, results, static, suite, text
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import Case, Workload
 from tilegrad.bench.values import WrongResult
-from tilegrad.layers import routing
+from tilegrad.layers.core import routing
 from tilegrad.triton_kernels.launch import Launch, Plan
 
 SMALL = {

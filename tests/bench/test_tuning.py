@@ -14,8 +14,9 @@ from tilegrad.bench import cli, tune
 from tilegrad.bench.suite import Case, Workload
 from tilegrad.harness import CATALOGUE, check_case
 from tilegrad.harness.entries.convolution import depthwise_case
-from tilegrad.layers import backend, routing
+from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
+from tilegrad.layers.core import routing
 from tilegrad.triton_kernels import files, tuning
 from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.launch import Plan, clear_caches

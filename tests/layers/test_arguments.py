@@ -116,6 +116,6 @@ def test_forcing_kernels_on_the_cpu_asks_for_the_interpreter(monkeypatch):
 
 
 def test_the_environment_sets_the_default_backend():
-    code = "from tilegrad.layers.routing import state; print(state.route.backend)"
+    code = "from tilegrad.layers.core.routing import state; print(state.route.backend)"
     assert python("-c", code, TILEGRAD_BACKEND="Torch").stdout.split() == ["torch"]
     assert "TILEGRAD_BACKEND must be" in python("-c", code, check=False, TILEGRAD_BACKEND=DEVICE).stderr

@@ -17,8 +17,9 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from tilegrad import layers
-from tilegrad.layers import backend, routing
+from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
+from tilegrad.layers.core import routing
 
 
 @pytest.fixture(params=PAIRS)

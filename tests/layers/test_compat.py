@@ -9,8 +9,8 @@ from support import rand
 from torch.autograd import forward_ad
 from triton.compiler.compiler import CompiledKernel, LazyDict
 
-from tilegrad.layers import compat, routing
 from tilegrad.layers import functional as TF
+from tilegrad.layers.core import compat, routing
 from tilegrad.triton_kernels.compat import driver_for, record_launches
 from tilegrad.triton_kernels.launch import clear_caches
 

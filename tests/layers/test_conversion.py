@@ -8,8 +8,9 @@ from torch import nn
 
 from tilegrad import layers
 from tilegrad.harness.offline import compiling_for
-from tilegrad.layers import backend, convert, explain, revert, routing
-from tilegrad.layers.compat import CallCounter
+from tilegrad.layers import backend, convert, explain, revert
+from tilegrad.layers.core import routing
+from tilegrad.layers.core.compat import CallCounter
 
 torchvision = pytest.importorskip("torchvision")
 models = torchvision.models

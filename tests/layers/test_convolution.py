@@ -10,9 +10,11 @@ from torch import nn
 from tilegrad import reference
 from tilegrad.harness import CATALOGUE, Array, Case, check_case
 from tilegrad.harness.memory import guarded_allocations
-from tilegrad.layers import Conv2d, backend, convolution_ops, routing
+from tilegrad.layers import Conv2d, backend
 from tilegrad.layers import functional as TF
-from tilegrad.layers.compat import CallCounter
+from tilegrad.layers.convolution import ops as convolution_ops
+from tilegrad.layers.core import routing
+from tilegrad.layers.core.compat import CallCounter
 from tilegrad.triton_kernels.convolution.geometry import Geometry
 from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad
 from tilegrad.triton_kernels.launch import signature_for

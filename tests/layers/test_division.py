@@ -6,8 +6,9 @@ import torch
 from support import DEVICE, FLOATS, arange, assert_equal, ones, rand, tensor
 
 from tilegrad.harness.memory import guarded_allocations
-from tilegrad.layers import backend, routing
+from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
+from tilegrad.layers.core import routing
 
 INF, NAN = math.inf, math.nan
 FP16, BF16, FP32, FP64 = FLOATS

@@ -15,8 +15,9 @@ import torch
 from tilegrad.harness.comparison import without_tf32
 from tilegrad.harness.entry import as_tuple
 from tilegrad.harness.offline import compiling_for
-from tilegrad.layers import backend, routing
+from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
+from tilegrad.layers.core import routing
 from tilegrad.triton_kernels.cards import CARDS
 from tilegrad.triton_kernels.launch import Launch
 

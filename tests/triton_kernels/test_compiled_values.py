@@ -10,8 +10,9 @@ from support import DEVICE
 
 from tilegrad import harness
 from tilegrad.harness import CATALOGUE, Array, Case, emulated
-from tilegrad.layers import backend, routing
+from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
+from tilegrad.layers.core import routing
 from tilegrad.triton_kernels.compat import KERNEL_NAMES
 from tilegrad.triton_kernels.convolution import banded
 from tilegrad.triton_kernels.launch import Plan, clear_caches

@@ -9,7 +9,7 @@ from support import DEVICE, assert_equal, rand
 from tilegrad.harness import CATALOGUE, check_case
 from tilegrad.harness.runner import run_property
 from tilegrad.layers import functional as TF
-from tilegrad.layers import routing
+from tilegrad.layers.core import routing
 from tilegrad.triton_kernels.assembly import planning
 from tilegrad.triton_kernels.convolution import banded
 from tilegrad.triton_kernels.division import tiling

@@ -8,10 +8,10 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from tilegrad.layers import routing
-from tilegrad.layers.conv_module import Conv2d
-from tilegrad.layers.conversion import check_model, original_class, why_left_alone
-from tilegrad.layers.routing import Decision
+from tilegrad.layers.conversion.converting import check_model, original_class, why_left_alone
+from tilegrad.layers.convolution.modules import Conv2d
+from tilegrad.layers.core import routing
+from tilegrad.layers.core.routing import Decision
 
 Verdict = tuple[str, str]  # route and reason
 

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegrad.layers import compat, routing
-from tilegrad.layers.binding import ONE, RegisteredOperator, Results, as_layout, wanted
-from tilegrad.layers.routing import Route
+from tilegrad.layers.core import compat, routing
+from tilegrad.layers.core.operator import ONE, RegisteredOperator, Results, as_layout, wanted
+from tilegrad.layers.core.routing import Route
 from tilegrad.triton_kernels.convolution.geometry import Geometry, gradient_layouts, output_layout
 from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad, plan_forward, plan_input_grad
 from tilegrad.triton_kernels.convolution.routes import NO_GAIN, gains_per_product

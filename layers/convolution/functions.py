@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilegrad.layers import compat
-from tilegrad.layers.arguments import (
+from tilegrad.layers.convolution.ops import CONVOLUTION, GRADIENTS, ONLY_FILTER, evenly_padded
+from tilegrad.layers.core import compat
+from tilegrad.layers.core.arguments import (
     check_beside,
     check_tensor,
     integer,
@@ -17,9 +18,8 @@ from tilegrad.layers.arguments import (
     positive,
     remembered,
 )
-from tilegrad.layers.binding import ONE
-from tilegrad.layers.convolution_ops import CONVOLUTION, GRADIENTS, ONLY_FILTER, evenly_padded
-from tilegrad.layers.routing import state
+from tilegrad.layers.core.operator import ONE
+from tilegrad.layers.core.routing import state
 from tilegrad.triton_kernels.convolution.geometry import Geometry
 from tilegrad.triton_kernels.layout import Ints, cdiv, permuted
 from tilegrad.triton_kernels.primitives import FLOATS

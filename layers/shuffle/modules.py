@@ -1,17 +1,11 @@
-"""The shuffles, slices and division as `nn.Module`s."""
-
-from collections.abc import Sequence
-from typing import Any
+"""The shuffles as `nn.Module`s."""
 
 import torch
 from torch import Tensor, nn
 
-from tilegrad.layers import routing, scripted
-from tilegrad.layers.arguments import integer, integers, is_channels_last_format, positive
-from tilegrad.layers.division import check_rounding_mode, divide
-from tilegrad.layers.shuffle import cat_shuffle, channel_shuffle, pixel_shuffle, pixel_unshuffle
-from tilegrad.layers.slicing import take_slice, take_slices
-from tilegrad.layers.windows import bounds_of, indices_of
+from tilegrad.layers.core import routing, scripted
+from tilegrad.layers.core.arguments import is_channels_last_format, positive
+from tilegrad.layers.shuffle.functions import cat_shuffle, channel_shuffle, pixel_shuffle, pixel_unshuffle
 
 # A Python autograd node costs more host time than ATen's. Shuffling fewer elements cannot save that on the device.
 MIN_SHUFFLED_ELEMENTS = 2**23
@@ -119,81 +113,3 @@ class CatShuffle(nn.Module):
 
     def extra_repr(self) -> str:
         return f"chunks={self.chunks}, data_format={self.data_format!r}"
-
-
-class Slice(nn.Module):
-    """One window of its input; see `functional.slice`."""
-
-    _script: list[tuple[int, int, int, int, int]]
-    decrease_axes: list[int]
-
-    def __init__(
-        self,
-        axes: Sequence[int],
-        starts: Sequence[int | None],
-        ends: Sequence[int | None],
-        steps: Sequence[int] | None = None,
-        *,
-        decrease_axes: Sequence[int] = (),
-        view: bool = False,
-    ) -> None:
-        super().__init__()
-        self._bounds = bounds_of(axes, starts, ends, steps)
-        self.decrease_axes, self.view = list(integers("decrease_axes", decrease_axes)), bool(view)
-        self._script = [scripted.slice_step(*bound) for bound in self._bounds]
-
-    def forward(self, x: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
-            return scripted.one_window(x, self._script, self.decrease_axes, self.view)
-        else:
-            return take_slice(x, self._bounds, tuple(self.decrease_axes), self.view)
-
-    def extra_repr(self) -> str:
-        window = ", ".join(f"axis {axis}: {start}:{end}:{step}" for axis, start, end, step in self._bounds)
-        return f"{window}, decrease_axes={self.decrease_axes}, view={self.view}"
-
-
-class Slices(nn.Module):
-    """Many windows of its input, with one backward pass; see `functional.slices`."""
-
-    _script: list[list[tuple[int, int, int, int, int]]]
-
-    def __init__(self, indices: Sequence[Any], *, cat_dim: int | None = None, view: bool = False) -> None:
-        super().__init__()
-        self._indices, self.view = indices_of(indices), bool(view)
-        self.cat_dim = None if cat_dim is None else integer("cat_dim", cat_dim)
-        self._script = [scripted.steps_of(index) for index in self._indices]
-
-    # TorchScript infers the result's type only if none is given.
-    def forward(self, x: Tensor):  # type: ignore[no-untyped-def]
-        if torch.jit.is_scripting():
-            if self.cat_dim is None:
-                return [scripted.index(x, steps, self.view) for steps in self._script]
-            else:
-                return scripted.joined_windows(x, self._script, self.cat_dim)
-        else:
-            return take_slices(x, self._indices, self.cat_dim, self.view)
-
-    def extra_repr(self) -> str:
-        return f"{len(self._indices)} windows, cat_dim={self.cat_dim}, view={self.view}"
-
-
-class Divide(nn.Module):
-    """Divides its first input by its second; see `functional.divide`."""
-
-    rounding_mode: str | None
-
-    def __init__(self, axis: int = -1, rounding_mode: str | None = None) -> None:
-        super().__init__()
-        check_rounding_mode(rounding_mode)
-        self.axis, self.rounding_mode = integer("axis", axis), rounding_mode
-
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
-            x, y = scripted.align(x, y, self.axis), scripted.align(y, x, self.axis)
-            return torch.div(x, y, rounding_mode=self.rounding_mode)
-        else:
-            return divide(x, y, axis=self.axis, rounding_mode=self.rounding_mode)
-
-    def extra_repr(self) -> str:
-        return f"axis={self.axis}, rounding_mode={self.rounding_mode!r}"

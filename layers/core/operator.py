@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tilegrad.layers import compat, routing
-from tilegrad.layers.routing import Route
+from tilegrad.layers.core import compat, routing
+from tilegrad.layers.core.routing import Route
 from tilegrad.triton_kernels.cards import host
 from tilegrad.triton_kernels.launch import Needs, Planner
 from tilegrad.triton_kernels.layout import Layout, layout_of, same_addresses

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegrad.layers.binding import ONE, Operator, Results, spread, wanted, worth_computing
-from tilegrad.layers.routing import Route
+from tilegrad.layers.core.operator import ONE, Operator, Results, spread, wanted, worth_computing
+from tilegrad.layers.core.routing import Route
 from tilegrad.triton_kernels.division import planning
 from tilegrad.triton_kernels.division.planning import Division
 from tilegrad.triton_kernels.launch import Needs

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from tilegrad.layers.conv_module import Conv2d
-from tilegrad.layers.modules import ChannelShuffle, PixelShuffle, PixelUnshuffle
+from tilegrad.layers.convolution.modules import Conv2d
+from tilegrad.layers.shuffle.modules import ChannelShuffle, PixelShuffle, PixelUnshuffle
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,7 +23,7 @@ REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
 
 def _replacement(kind: type) -> type[nn.Module] | None:
     if (kind.__module__, kind.__name__) == ("torchvision.models.shufflenetv2", "InvertedResidual"):
-        return importlib.import_module("tilegrad.layers.shufflenet").ShuffleUnit
+        return importlib.import_module("tilegrad.layers.conversion.shufflenet").ShuffleUnit
     return REPLACEMENTS.get(kind)
 
 

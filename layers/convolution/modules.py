@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from tilegrad.layers import compat, routing
-from tilegrad.layers.binding import ONE
-from tilegrad.layers.convolution import computed_in, conv2d, geometry_of
-from tilegrad.layers.convolution_ops import ONLY_FILTER, ONLY_INPUT, filter_settings
+from tilegrad.layers.convolution.functions import computed_in, conv2d, geometry_of
+from tilegrad.layers.convolution.ops import ONLY_FILTER, ONLY_INPUT, filter_settings
+from tilegrad.layers.core import compat, routing
+from tilegrad.layers.core.operator import ONE
 from tilegrad.triton_kernels.convolution.geometry import output_layout
 from tilegrad.triton_kernels.convolution.planning import plan_filter_grad, plan_forward, plan_input_grad
 from tilegrad.triton_kernels.launch import MAX_PLANS, Plan, on_clear, signature_for

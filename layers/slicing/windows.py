@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tilegrad.layers.arguments import axis_in, integer, integers, remembered, sequence
+from tilegrad.layers.core.arguments import axis_in, integer, integers, remembered, sequence
 from tilegrad.triton_kernels.layout import Ints, Span, memory_order, with_item
 from tilegrad.triton_kernels.slicing import NEW_AXIS, Window, Windows
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilegrad.layers import compat
-from tilegrad.layers.arguments import check_beside, check_tensor, integer, remembered, shape_of
-from tilegrad.layers.binding import ONE
-from tilegrad.layers.division_ops import DIVIDE, RAW_GRADIENTS, RAW_SECOND_GRADIENTS
-from tilegrad.layers.routing import state
+from tilegrad.layers.core import compat
+from tilegrad.layers.core.arguments import check_beside, check_tensor, integer, remembered, shape_of
+from tilegrad.layers.core.operator import ONE
+from tilegrad.layers.core.routing import state
+from tilegrad.layers.division.ops import DIVIDE, RAW_GRADIENTS, RAW_SECOND_GRADIENTS
 from tilegrad.triton_kernels.division.planning import Division
 from tilegrad.triton_kernels.layout import Ints
 from tilegrad.triton_kernels.primitives import FLOATS

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torchvision.models.shufflenetv2 import InvertedResidual
 
-from tilegrad.layers import routing, scripted
-from tilegrad.layers.shuffle import cat_shuffle
+from tilegrad.layers.core import routing, scripted
+from tilegrad.layers.shuffle.functions import cat_shuffle
 
 
 class ShuffleUnit(InvertedResidual):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tilegrad.layers import compat
+from tilegrad.layers.core import compat
 from tilegrad.triton_kernels.launch import MAX_PLANS
 from tilegrad.triton_kernels.layout import Ints
 

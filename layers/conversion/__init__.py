@@ -1,0 +1,1 @@
+"""Getting into an existing model: `convert`, `revert` and `explain`."""

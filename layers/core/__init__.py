@@ -1,0 +1,1 @@
+"""What every operator shares: argument checks, the choice of route, and the binding to autograd and torch.compile."""

@@ -1,0 +1,1 @@
+"""Channel shuffle, the pixel shuffles and cat + shuffle."""

@@ -1,0 +1,1 @@
+"""Slices and their one-pass gradient."""
