@@ -33,7 +33,7 @@ test-oldest: $(OLDEST)/installed
 
 # The code that needs a GPU, on a stand-in for the CUDA runtime with two cards. Status 77 means that it cannot be built.
 test-mock: $(VENV)/installed
-	MOCKCUDA_DEVICES=2 tests/mockcuda/run --values $(BIN)/$(PYTEST) -m 'gpu or example' || [ $$? = 77 ]
+	MOCKCUDA_DEVICES=2 tests/mockcuda/run --values $(BIN)/$(PYTEST) -m 'gpu or either' || [ $$? = 77 ]
 
 gpu: $(VENV)/installed
 	$(ON) $(BIN)/python -c 'import torch; torch.cuda.is_available() or exit("make gpu needs a GPU, and there is none")'

@@ -16,7 +16,7 @@ from tilegrad.bench import measure, models, results, static, suite, text, tune
 from tilegrad.bench.comparison import compare
 from tilegrad.bench.operators import OPERATIONS
 from tilegrad.bench.subjects import subject_of
-from tilegrad.bench.suite import LAYOUTS, MODEL, Case, Workload
+from tilegrad.bench.suite import LAYOUTS, MODEL, BenchCase, Workload
 from tilegrad.bench.timing import GpuClock
 from tilegrad.harness.commands import count, dtype_named, environment, writable
 from tilegrad.harness.workers import in_parallel, worker_count
@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _own_cases(options: argparse.Namespace, layouts: Sequence[str]) -> list[Case]:
+def _own_cases(options: argparse.Namespace, layouts: Sequence[str]) -> list[BenchCase]:
     if options.shape is None:
         raise ValueError("--op and --model need --shape")
     settings = dict(options.set)
@@ -115,7 +115,7 @@ def _own_cases(options: argparse.Namespace, layouts: Sequence[str]) -> list[Case
     return cases
 
 
-def _cases(options: argparse.Namespace) -> list[Case]:
+def _cases(options: argparse.Namespace) -> list[BenchCase]:
     layouts = options.layout or LAYOUTS
     if options.op or options.model:
         cases = _own_cases(options, layouts)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from tilegrad.bench.results import Row, identity
 from tilegrad.bench.subjects import subject_of
-from tilegrad.bench.suite import Case
+from tilegrad.bench.suite import BenchCase
 from tilegrad.bench.timing import GpuClock
 from tilegrad.bench.values import WrongResult
 from tilegrad.bench.variants import VARIANTS
@@ -40,17 +40,17 @@ def fresh_start(clock: GpuClock) -> Iterator[None]:
         torch.backends.cudnn.benchmark = previous
 
 
-def variants_of(case: Case, with_compile: bool) -> list[str]:
+def variants_of(case: BenchCase, with_compile: bool) -> list[str]:
     return [name for name, it in VARIANTS.items() if it.takes(case) and (with_compile or not it.is_compiled)]
 
 
-def _warm_variant(case: Case, variant: str, clock: GpuClock) -> None:
+def _warm_variant(case: BenchCase, variant: str, clock: GpuClock) -> None:
     with fresh_start(clock), backend(VARIANTS[variant].backend):
         subject = subject_of(case, clock.device)
         subject.call(variant, subject.new_data())()
 
 
-def warm_ups(case: Case, clock: GpuClock, with_compile: bool) -> list[Callable[[], None]]:
+def warm_ups(case: BenchCase, clock: GpuClock, with_compile: bool) -> list[Callable[[], None]]:
     """Jobs that fill Triton's and Inductor's caches on disk."""
     return [functools.partial(_warm_variant, case, variant, clock) for variant in variants_of(case, with_compile)]
 
@@ -74,7 +74,7 @@ def _copy_us(clock: GpuClock, floor_bytes: int) -> float:
     return statistics.median(clock.device_us([functools.partial(out.copy_, source) for out, source in pairs]))
 
 
-def measure(case: Case, clock: GpuClock, with_compile: bool = True) -> Row:
+def measure(case: BenchCase, clock: GpuClock, with_compile: bool = True) -> Row:
     row, variants = identity(case), variants_of(case, with_compile)
     with fresh_start(clock):
         subject = subject_of(case, clock.device)
@@ -134,7 +134,9 @@ def attempt(timer: Workers, job: Callable[[], Result], deadline: float = math.in
     return outcome
 
 
-def row_of(case: Case, timer: Workers, clock: GpuClock, with_compile: bool, deadline: float = math.inf) -> Row | None:
+def row_of(
+    case: BenchCase, timer: Workers, clock: GpuClock, with_compile: bool, deadline: float = math.inf
+) -> Row | None:
     """A case that is wrong, or that cannot run, has an `error` and no times."""
     outcome = attempt(timer, functools.partial(measure, case, clock, with_compile), deadline)
     if isinstance(outcome, Failure):
@@ -142,7 +144,7 @@ def row_of(case: Case, timer: Workers, clock: GpuClock, with_compile: bool, dead
     return outcome and outcome | environment(clock.device)
 
 
-def measure_all(cases: Sequence[Case], clock: GpuClock, workers: int, with_compile: bool = True) -> Iterator[Row]:
+def measure_all(cases: Sequence[BenchCase], clock: GpuClock, workers: int, with_compile: bool = True) -> Iterator[Row]:
     with Workers(workers) as compilers:
         warm(compilers, [job for case in cases for job in warm_ups(case, clock, with_compile)])
     with Workers(clock.processes) as timer:

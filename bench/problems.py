@@ -9,35 +9,29 @@ import torch
 
 from tilegrad.bench.values import WrongResult, allowed_error, fill, relative_error
 from tilegrad.harness.memory import guarded_allocations
-from tilegrad.layers.core import routing
+from tilegrad.layers.core.decision import Part, observe
 from tilegrad.layers.core.operator import present
 from tilegrad.triton_kernels.compat import Config
-from tilegrad.triton_kernels.launch import Plan, signature_of
+from tilegrad.triton_kernels.launch import Choice, Plan
 from tilegrad.triton_kernels.layout import inner_product
 
 
 class Problem(NamedTuple):
     """A call of a planner, without its tensors."""
 
-    decision: routing.Decision
-    signature: tuple[Any, ...]
-
-    @property
-    def plan(self) -> Plan:
-        assert self.decision.plan is not None
-        return self.decision.plan
+    part: Part
 
     @property
     def with_torch(self) -> Callable[..., tuple[Any, ...]]:
-        return functools.partial(self.decision.with_torch, self.decision.attrs, self.decision.needs)
+        return functools.partial(self.part.with_torch, self.part.attrs, self.part.needs)
 
-    def plans(self) -> Iterator[tuple[Config, Plan]]:
-        """One for each candidate."""
-        planner, attrs, needs = self.decision.planner, self.decision.attrs, self.decision.needs
-        return ((config, planner.build(attrs, needs, self.signature, config)) for config in self.plan.candidates)
+    def plans(self, choice: Choice) -> Iterator[tuple[Config, Plan]]:
+        """One for each candidate of one of the plan's stages."""
+        question = self.part.attrs, self.part.needs, self.part.signature
+        return ((config, self.part.planner.build(*question, {choice.key: config})) for config in choice.candidates)
 
     def new_operands(self) -> tuple[Any, ...]:
-        return tuple(_operand(entry) for entry in self.signature)
+        return tuple(_operand(entry) for entry in self.part.signature)
 
 
 def _operand(entry: Any) -> Any:
@@ -53,23 +47,24 @@ def collecting() -> Iterator[dict[Plan, Problem]]:
     """Yields the problems of the plans that run inside the block."""
     problems: dict[Plan, Problem] = {}
 
-    def note(decision: routing.Decision) -> None:
-        if decision.plan and decision.plan not in problems:
-            problems[decision.plan] = Problem(decision._replace(operands=()), signature_of(decision.operands))
+    def note(part: Part) -> None:
+        if part.plan:
+            problems.setdefault(part.plan, Problem(part._replace(operands=())))
 
-    with routing.observe(note):
+    with observe(note):
         yield problems
 
 
 def check_plan(plan: Plan, operands: Sequence[Any], want: Sequence[torch.Tensor | None]) -> None:
     """`want` is what PyTorch gives for the operands."""
+    key = plan.choices[0].key if plan.choices else "an empty call"
     with guarded_allocations() as guards:
         got = present(plan.run(operands))
     tensors = [
         tensor for tensor in (*operands, *got) if isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
     ]
-    allowed = max((allowed_error(it.dtype, allow_tf32=plan.key.startswith("conv2d")) for it in tensors), default=0)
+    allowed = max((allowed_error(it.dtype, allow_tf32=key.startswith("conv2d")) for it in tensors), default=0)
     if breach := guards.breach():
-        raise WrongResult(f"{plan.key}: {breach}")
+        raise WrongResult(f"{key}: {breach}")
     if (error := relative_error(got, present(want))) > allowed:
-        raise WrongResult(f"{plan.key} is wrong by {error:.3g} of the largest value")
+        raise WrongResult(f"{key} is wrong by {error:.3g} of the largest value")

@@ -16,7 +16,7 @@ import torch
 
 from tilegrad.bench import measure, results, tune
 from tilegrad.bench.plots import plot
-from tilegrad.bench.suite import Case, Round
+from tilegrad.bench.suite import BenchCase, Round
 from tilegrad.bench.summary import markdown
 from tilegrad.bench.timing import GpuClock
 from tilegrad.harness.catalogue import CATALOGUE
@@ -38,7 +38,7 @@ class Folder:
 
     def __init__(self, path: Path, device: str) -> None:
         self.path, self.machine = path, environment(device)
-        self.table = path / tuning.user_table(tuning.device_name(torch.device(device))).name
+        self.table = path / tuning.table_name(tuning.device_name(torch.device(device)))
         self.rows: dict[str, results.Row] = {}
         self.checks: dict[str, dict[str, Any]] = {}
         self.searches: dict[str, dict[str, Any]] = {}
@@ -84,7 +84,7 @@ class Folder:
         with replacing(self.path / "results.csv") as file:
             results.write_to(file, results.TIMED_COLUMNS, self.rows.values())
 
-    def has(self, case: Case, with_compile: bool) -> bool:
+    def has(self, case: BenchCase, with_compile: bool) -> bool:
         row = self.rows.get(case.label().lower(), {})
         return "error" in row or all(f"{name}_device_us" in row for name in measure.variants_of(case, with_compile))
 

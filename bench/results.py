@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from tilegrad.bench.suite import Case
+from tilegrad.bench.suite import BenchCase
 from tilegrad.bench.variants import VARIANTS
 
 Row = dict[str, Any]
@@ -26,7 +26,7 @@ class ResultsError(ValueError):
     """A file that does not hold timings from `tilegrad-bench run`."""
 
 
-def identity(case: Case) -> Row:
+def identity(case: BenchCase) -> Row:
     workload = case.workload
     return dict(zip(KEY, (workload.family, workload.label(), *case[1:]), strict=True)) | {"held_out": workload.held_out}
 

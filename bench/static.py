@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 from tilegrad.bench.results import Row, identity
 from tilegrad.bench.subjects import subject_of
-from tilegrad.bench.suite import Case
+from tilegrad.bench.suite import BenchCase
 from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.offline import Compiled, compiling_for, tensor_bytes
 from tilegrad.layers import backend
-from tilegrad.layers.core.compat import CallCounter, Hollow
+from tilegrad.layers.core.modes import CallCounter, Hollow
 from tilegrad.triton_kernels.launch import clear_caches
 
 CAPABILITY = 90
 
 
-def inspect(case: Case) -> Row:
+def inspect(case: BenchCase) -> Row:
     """An ATen call counts as one launch, and each launch as touching each of its tensors once, whole."""
     clear_caches()
     subject, row = subject_of(case, "cpu"), identity(case)

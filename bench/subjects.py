@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tilegrad.bench import models
 from tilegrad.bench.operators import Function
 from tilegrad.bench.problems import check_plan, collecting
-from tilegrad.bench.suite import MODEL, Case
+from tilegrad.bench.suite import MODEL, BenchCase
 from tilegrad.bench.values import WrongResult, allowed_error, fill, relative_error
 from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.entry import as_tuple
@@ -25,7 +25,7 @@ CHECKED_IMAGES = 4
 MODEL_ERROR = 1e-6  # of the largest gradient, in float64
 
 
-def _random(shape: Sequence[int], case: Case, dtype: torch.dtype, device: str) -> Tensor:
+def _random(shape: Sequence[int], case: BenchCase, dtype: torch.dtype, device: str) -> Tensor:
     is_last = case.layout == "channels_last" and len(shape) == 4
     memory_format = torch.channels_last if is_last else torch.contiguous_format
     return fill(torch.empty(tuple(shape), dtype=dtype, device=device, memory_format=memory_format))
@@ -45,7 +45,7 @@ class _AsModule(nn.Module):
 class OperatorSubject:
     rotates = True
 
-    def __init__(self, case: Case, device: str) -> None:
+    def __init__(self, case: BenchCase, device: str) -> None:
         self.case, self.device, self.dtype = case, device, getattr(torch, case.dtype)
         self.operation = operation = case.workload.operation()
         self.functions = {
@@ -132,7 +132,7 @@ class OperatorSubject:
 class ModelSubject:
     rotates = False
 
-    def __init__(self, case: Case, device: str) -> None:
+    def __init__(self, case: BenchCase, device: str) -> None:
         self.case, self.device, self.dtype = case, device, getattr(torch, case.dtype)
         self.penalty = case.phase == "penalty"
         memory_format = torch.channels_last if case.layout == "channels_last" else torch.contiguous_format
@@ -177,5 +177,5 @@ def _require(name: str, error: float, allowed: float) -> None:
         raise WrongResult(f"{name} is off by {error:.3g} of the largest value, and {allowed:.3g} is allowed")
 
 
-def subject_of(case: Case, device: str) -> Any:
+def subject_of(case: BenchCase, device: str) -> Any:
     return ModelSubject(case, device) if case.workload.family == MODEL else OperatorSubject(case, device)

@@ -29,7 +29,7 @@ class Workload(NamedTuple):
         return " ".join([text(self.shape), *(f"{name}={text(value)}" for name, value in self.settings.items())])
 
 
-class Case(NamedTuple):
+class BenchCase(NamedTuple):
     workload: Workload
     dtype: str
     layout: str
@@ -144,21 +144,21 @@ _MODELS = [
 ]
 
 
-def cases_of(workloads: Iterable[Workload], dtypes: Sequence[str], layouts: Sequence[str]) -> Iterator[Case]:
+def cases_of(workloads: Iterable[Workload], dtypes: Sequence[str], layouts: Sequence[str]) -> Iterator[BenchCase]:
     """Every phase through the function, and the whole step through the module."""
     for workload, dtype, layout in itertools.product(workloads, dtypes, layouts):
         if layout == "channels_last" and len(workload.shape) != 4:
             continue
         if workload.family == MODEL:
-            yield Case(workload, dtype, layout, "step", "module")
+            yield BenchCase(workload, dtype, layout, "step", "module")
             continue
         operation = workload.operation()
-        yield from (Case(workload, dtype, layout, phase, "function") for phase in operation.phases)
+        yield from (BenchCase(workload, dtype, layout, phase, "function") for phase in operation.phases)
         if operation.module:
-            yield Case(workload, dtype, layout, "step", "module")
+            yield BenchCase(workload, dtype, layout, "step", "module")
 
 
-def _with_autocast(cases: Iterable[Case]) -> list[Case]:
+def _with_autocast(cases: Iterable[BenchCase]) -> list[BenchCase]:
     """Each half-precision step of a convolution, and then the same as people train: with float32 parameters."""
     both = []
     for case in cases:
@@ -170,15 +170,15 @@ def _with_autocast(cases: Iterable[Case]) -> list[Case]:
     return both
 
 
-def full(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[Case]:
+def full(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[BenchCase]:
     workloads = [w._replace(held_out=index % 3 == 2) for family in _FAMILIES for index, w in enumerate(family)]
-    penalty = Case(_model("mobilenet_v2", 32), "bfloat16", "nchw", "penalty", "module")
+    penalty = BenchCase(_model("mobilenet_v2", 32), "bfloat16", "nchw", "penalty", "module")
     models = [*cases_of(_MODELS, dtypes or ("bfloat16", "float32"), layouts)]
     models += [penalty] if penalty.dtype in (dtypes or DTYPES) and penalty.layout in layouts else []
     return [*_with_autocast(cases_of(workloads, dtypes or DTYPES, layouts)), *models]
 
 
-def quick(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[Case]:
+def quick(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[BenchCase]:
     workloads = [family[0] for family in _FAMILIES] + _QUICK_EXTRAS
     cases = _with_autocast(cases_of(workloads, dtypes or DTYPES[:1], layouts))
     return [
@@ -189,7 +189,7 @@ def quick(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[Case]:
 class Round(NamedTuple):
     """Cases that a report compiles side by side, and then times."""
 
-    cases: list[Case]
+    cases: list[BenchCase]
     with_compile: bool = True
     is_tuned: bool = True
 
@@ -205,24 +205,24 @@ _HEADLINE_LAYERS = [
 _HEADLINE_MODELS = [_model(name, 128) for name in ("mobilenet_v2", "convnext_tiny", "shufflenet_v2_x1_0")]
 
 
-def _in_turns(cases: Iterable[Case]) -> list[Case]:
+def _in_turns(cases: Iterable[BenchCase]) -> list[BenchCase]:
     """One of each family, then a second of each, and so on."""
-    families: dict[str, list[Case]] = {}
+    families: dict[str, list[BenchCase]] = {}
     for case in cases:
         families.setdefault(case.workload.family, []).append(case)
     return [case for turn in itertools.zip_longest(*families.values()) for case in turn if case]
 
 
-def in_rounds(cases: Sequence[Case]) -> list[Round]:
+def in_rounds(cases: Sequence[BenchCase]) -> list[Round]:
     """The cases, most informative first: whole steps as people train them, with a few models early on."""
 
-    def is_usual(case: Case) -> bool:
+    def is_usual(case: BenchCase) -> bool:
         is_last = case.layout == "channels_last" or len(case.workload.shape) != 4
         is_autocast = case.workload.family != "conv2d" or "autocast" in case.workload.settings
         is_direct = case.interface == "function" or case.workload.family == MODEL
         return case.phase == "step" and case.dtype == "bfloat16" and is_last and is_autocast and is_direct
 
-    def among(workloads: Sequence[Workload], autocast: dict[str, int]) -> list[Case]:
+    def among(workloads: Sequence[Workload], autocast: dict[str, int]) -> list[BenchCase]:
         keys = [(it.family, it.shape, it.settings | autocast) for it in workloads]
         return [case for key in keys for case in usual if case.workload[:3] == key]
 

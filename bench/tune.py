@@ -13,14 +13,14 @@ from tqdm import tqdm
 from tilegrad.bench.measure import Failure, attempt, fresh_start, one_line, warm
 from tilegrad.bench.problems import Problem, check_plan, collecting
 from tilegrad.bench.subjects import subject_of
-from tilegrad.bench.suite import Case
+from tilegrad.bench.suite import BenchCase
 from tilegrad.bench.timing import GpuClock
 from tilegrad.harness.offline import tensor_bytes
 from tilegrad.harness.workers import Workers
 from tilegrad.layers import backend
 from tilegrad.triton_kernels import tuning
 from tilegrad.triton_kernels.compat import Config
-from tilegrad.triton_kernels.launch import clear_caches
+from tilegrad.triton_kernels.launch import Choice, clear_caches
 
 SHARES = 2  # of one case's compiles, which different processes may take
 MIN_GAIN = 0.02  # Anything less is noise, and the rule's configuration stays.
@@ -44,21 +44,21 @@ class Search(NamedTuple):
         }
 
 
-def problems_of(case: Case, device: str) -> dict[str, Problem]:
+def problems_of(case: BenchCase, device: str) -> dict[str, tuple[Problem, Choice]]:
     """One for each table key that a case uses."""
     subject = subject_of(case, device)
     with backend("triton"), collecting() as problems:
         subject.call("kernels", subject.new_data())()
-    return {plan.key: problem for plan, problem in reversed(problems.items()) if plan.key}
+    return {it.key: (problem, it) for plan, problem in reversed(problems.items()) for it in plan.choices}
 
 
-def search(key: str, problem: Problem, clock: GpuClock) -> Search:
-    first = problem.new_operands()
+def search(problem: Problem, choice: Choice, clock: GpuClock) -> Search:
+    key, first = choice.key, problem.new_operands()
     sets = [first, *(problem.new_operands() for _ in range(clock.rotations(2 * tensor_bytes(first)) - 1))]
     want = problem.with_torch(*first)
     times: dict[Config, float] = {}
     discarded = {}
-    for config, plan in problem.plans():
+    for config, plan in problem.plans(choice):
         try:
             check_plan(plan, first, want)
             times[config] = clock.launch_us([functools.partial(plan.run, operands) for operands in sets])
@@ -66,7 +66,7 @@ def search(key: str, problem: Problem, clock: GpuClock) -> Search:
             discarded[describe(config)] = one_line(error)
     if not times:
         return Search(key, None, None, discarded)
-    default, best = next(problem.plans())[0], min(times, key=times.__getitem__)
+    default, best = choice.candidates[0], min(times, key=times.__getitem__)
     if default in times and times[best] > times[default] * (1 - MIN_GAIN):
         best = default
     torch_us = clock.launch_us([functools.partial(problem.with_torch, *operands) for operands in sets])
@@ -78,34 +78,34 @@ def describe(config: Config) -> str:
     return " ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def _compile_share(case: Case, clock: GpuClock, share: int) -> None:
+def _compile_share(case: BenchCase, clock: GpuClock, share: int) -> None:
     with fresh_start(clock):
-        for problem in problems_of(case, clock.device).values():
+        for problem, choice in problems_of(case, clock.device).values():
             operands = problem.new_operands()
-            for _, plan in itertools.islice(problem.plans(), share, None, SHARES):
+            for _, plan in itertools.islice(problem.plans(choice), share, None, SHARES):
                 with contextlib.suppress(Exception):
                     plan.run(operands)
 
 
-def warm_ups(case: Case, clock: GpuClock) -> list[Callable[[], None]]:
+def warm_ups(case: BenchCase, clock: GpuClock) -> list[Callable[[], None]]:
     """Jobs that fill Triton's cache on disk."""
     return [functools.partial(_compile_share, case, clock, share) for share in range(SHARES)]
 
 
-def _tune_here(case: Case, clock: GpuClock, known: Container[str]) -> list[Search]:
+def _tune_here(case: BenchCase, clock: GpuClock, known: Container[str]) -> list[Search]:
     """Tunes the case's table keys that are not yet known, and stores each result as soon as it is found."""
     searches = []
     with fresh_start(clock):
-        for key, problem in problems_of(case, clock.device).items():
+        for key, stage in problems_of(case, clock.device).items():
             if key not in known:
-                searches.append(search(key, problem, clock))
+                searches.append(search(*stage, clock))
                 if best := searches[-1].best:
                     tuning.save(tuning.device_name(torch.device(clock.device)), key, best)
     return searches
 
 
 def tune_case(
-    case: Case, timer: Workers, clock: GpuClock, known: Iterable[str], deadline: float = math.inf
+    case: BenchCase, timer: Workers, clock: GpuClock, known: Iterable[str], deadline: float = math.inf
 ) -> list[Search]:
     """In the timing process. A case that cannot run gives one search, with its label for a key and no best."""
     outcome = attempt(timer, functools.partial(_tune_here, case, clock, set(known)), deadline)
@@ -114,7 +114,7 @@ def tune_case(
     return outcome or []
 
 
-def tune(cases: Sequence[Case], clock: GpuClock, workers: int = 1) -> list[Search]:
+def tune(cases: Sequence[BenchCase], clock: GpuClock, workers: int = 1) -> list[Search]:
     """Tunes each table key of the cases once."""
     gpu = tuning.device_name(torch.device(clock.device))
     tuning.read_table(tuning.user_table(gpu))  # A table that cannot be added to is reported before the search.

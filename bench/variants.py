@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilegrad.bench.suite import MODEL, Case
+from tilegrad.bench.suite import MODEL, BenchCase
 
 
 class Variant(NamedTuple):
@@ -21,7 +21,7 @@ class Variant(NamedTuple):
     def is_compiled(self) -> bool:
         return self.options is not None
 
-    def takes(self, case: Case) -> bool:
+    def takes(self, case: BenchCase) -> bool:
         """torch.compile has no double backward."""
         if self.is_for_models_only and case.workload.family != MODEL:
             return False

@@ -19,13 +19,15 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)
 
 from hypothesis import HealthCheck, settings  # noqa: E402
+from layer_cases import PAIRS  # noqa: E402
 from support import ON_STAND_IN, failure_of  # noqa: E402
 
 from tilegrad.harness.comparison import without_tf32  # noqa: E402
 from tilegrad.layers import backend  # noqa: E402
-from tilegrad.layers.core import routing  # noqa: E402
+from tilegrad.layers.core.savings import Savings  # noqa: E402
+from tilegrad.triton_kernels.cards import H100, StandIn  # noqa: E402
 from tilegrad.triton_kernels.compat import INTERPRETING, record_launches  # noqa: E402
-from tilegrad.triton_kernels.launch import clear_caches  # noqa: E402
+from tilegrad.triton_kernels.launch import clear_caches, standing_in  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -69,9 +71,25 @@ def each_backend(request, launches):
 
 
 @pytest.fixture
-def as_if_on_gpu(monkeypatch):
+def as_if_on_gpu():
     """Makes "auto" treat CPU tensors as it does CUDA tensors."""
-    monkeypatch.setattr(routing, "on_gpu", lambda tensor: not tensor.is_meta)
+    with standing_in(StandIn(H100, as_gpu=True)):
+        yield
+
+
+@pytest.fixture
+def any_size_gains(as_if_on_gpu, monkeypatch):
+    """And makes it take the host's time for free, so that small tensors go where large ones would."""
+    monkeypatch.setattr(Savings, "exceed", lambda savings, *_: savings.has_kernels())
+
+
+@pytest.fixture(params=PAIRS)
+def pair(request):
+    """One of our layers with its kernels forced, and the same in plain PyTorch."""
+    torch.compiler.reset()
+    # Export reads the old switch for TF32, and refuses a mix of old and new.
+    with backend("triton"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield PAIRS[request.param]()
 
 
 @functools.cache

@@ -82,3 +82,12 @@ def step(model, x):
     x = x.detach().requires_grad_()
     outs = model(x)
     return outs, torch.autograd.grad(loss_of(outs), [x, *model.parameters()])
+
+
+def agree(pair, scenario, **tolerance):
+    """Runs a scenario on our layer and on PyTorch's, from one seed."""
+    results = []
+    for model in pair:
+        torch.manual_seed(0)
+        results.append(scenario(model))
+    torch.testing.assert_close(*results, **tolerance)

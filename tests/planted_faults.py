@@ -109,7 +109,7 @@ FAULTS = [
         "divide",
         0,
     ),
-    Fault("half of a second derivative", TERMS, "2 * moved - ddx", "moved - ddx", "divide", 2),
+    Fault("half of a second derivative", TERMS, " + pushed_once * slope)", ")", "divide", 2),
     Fault("floor truncates", TERMS, "out = plain - (", "out = plain - 0 * (", "divide", 0, "int32"),
     Fault(
         "half-precision accumulator",

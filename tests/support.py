@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -33,6 +34,17 @@ def arange(*shape, dtype=torch.float32, grad=False):
 
 def assert_equal(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+@contextlib.contextmanager
+def pretending():
+    """Routes CPU tensors as an H100's would be, and lists the launches in place of making them."""
+    from tilegrad.triton_kernels.cards import H100, StandIn
+    from tilegrad.triton_kernels.launch import standing_in
+
+    names = []
+    with standing_in(StandIn(H100, lambda launch, _: names.append(launch.kernel.fn.__name__), as_gpu=True)):
+        yield names
 
 
 def failure_of(test, arguments):

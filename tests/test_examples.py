@@ -7,7 +7,7 @@ from support import DEVICE, ROOT, python
 
 from tilegrad.triton_kernels.compat import KERNEL_NAMES
 
-pytestmark = pytest.mark.example
+pytestmark = pytest.mark.either
 
 
 def example(name, *arguments):
@@ -39,7 +39,7 @@ def test_the_digits_example_takes_the_interpreter_if_the_emulator_lacks_an_instr
 
 def test_the_conversion_example_times_both_models():
     out = example("convert_model.py", "--model", "shufflenet_v2_x0_5", "--batch", "2", "--side", "32")
-    assert "ShuffleUnit" in out and re.search(r"eager on \w+: [\d.]+ ms untouched", out)
+    assert "InvertedResidual" in out and re.search(r"eager on \w+: [\d.]+ ms untouched", out)
 
 
 def test_the_penalty_example_gets_the_same_penalty_from_fewer_convolutions():

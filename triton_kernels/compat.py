@@ -30,13 +30,22 @@ HAS_TRITON = triton is not None
 INTERPRETING: bool = HAS_TRITON and triton.knobs.runtime.interpret
 TRITON_VERSION: str = triton.__version__ if HAS_TRITON else "none"
 _interpreter_lock = threading.Lock()
+missing_sources: list[str] = []
 KERNEL_NAMES: set[str] = set()  # of all that the host can launch
+
+
+def _jit(function: Callable[..., Any], **options: Any) -> Any:
+    try:
+        return triton.jit(function, **options)
+    except (OSError, ValueError):  # as in a frozen application
+        missing_sources[:] = ["Triton needs the source files of tilegrad's kernels, and they are not installed"]
+        return function
 
 
 def kernel(function: Callable[..., None], do_not_specialize: tuple[str, ...] = ()) -> Any:
     """Declares a function that the host launches."""
     KERNEL_NAMES.add(function.__name__)
-    return triton.jit(function, do_not_specialize=do_not_specialize) if HAS_TRITON else function
+    return _jit(function, do_not_specialize=do_not_specialize) if HAS_TRITON else function
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -44,7 +53,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
     The interpreter takes it undecorated: it spends a millisecond patching the language on each call of a jitted one.
     """
-    return triton.jit(function) if HAS_TRITON and not INTERPRETING else function
+    return _jit(function) if HAS_TRITON and not INTERPRETING else function
 
 
 def runner_of(compiled: Any, grid: tuple[int, ...]) -> Callable[[tuple[Any, ...]], None]:

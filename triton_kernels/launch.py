@@ -1,15 +1,14 @@
 """Plan once, launch many times.
 
-A planner is plain Python on shapes, strides and dtypes. It fills a `Plan` with buffers and launches, and the plan is
-cached. A later call costs one look-up, the allocations, and a call of each compiled kernel.
+A planner is plain Python on shapes, strides and dtypes. It fills a `Plan` with buffers and launches, which its caller
+keeps. A later call costs one look-up, the allocations, and a call of each compiled kernel.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -22,7 +21,6 @@ from tilegrad.triton_kernels.layout import Ints, Layout, inner_product, with_ite
 
 MAX_RANK = 16
 MAX_PROGRAMS = 65535  # along the second axis of a grid
-MAX_PLANS = 4096  # for each planner
 MAX_INT32_OFFSET = 2**31 - 2**24  # The margin keeps a last, partial tile and padded coordinates from wrapping.
 ALIGNMENT = 16  # Triton compiles anew for pointers that are a multiple of it.
 # Unless told otherwise Triton's floor and fmod flush subnormals to zero, and from 3.9 on it warns that it may stop
@@ -154,38 +152,60 @@ class Launch:
     def run(self, values: list[Any]) -> None:
         self.runner(self.tensors_of(values) + self.scalars)
 
+    def is_loaded(self) -> bool:
+        return self.runner != self._compile_and_launch
+
     def compile(self, tensors: tuple[Any, ...]) -> Any:
         """The compiled kernel, without launching it."""
         return self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **self.options)
 
 
+class Choice(NamedTuple):
+    """The configuration of one stage of a plan."""
+
+    key: str  # in the tuning tables
+    candidates: list[Config]
+    config: Config
+    saved_us: float  # the device time that the plan saves over PyTorch, as far as is known
+
+
 class Plan:
     """The buffers and launches of one operation, for one signature."""
 
-    def __init__(self, signature: Signature, forced: Config | None = None) -> None:
-        self.device: torch.device = next(entry[3] for entry in signature if isinstance(entry, tuple))
+    def __init__(self, signature: Signature, forced: Mapping[str, Config] | None = None) -> None:
+        self.device = device_of(signature)
         self.card: Card = card_of(self.device)
         self.operands = [_operand(entry, slot) for slot, entry in enumerate(signature)]
         self.buffers: list[Layout] = []
         self.launches: list[Launch] = []
         self.results_of = _fetcher([])
-        self.key = ""
-        self.candidates: Sequence[Config] = ()
-        self.config = forced
-        self.saved_us = math.inf  # device time saved over PyTorch, as far as it is known
+        self.choices: list[Choice] = []
         self.refusal = ""
+        self._forced = forced or {}
         self._reach = max(_reach(operand.layout) for operand in self.operands if operand)
         self._may_switch_gpu = self.device.type == "cuda" and torch.cuda.device_count() > 1
 
     def choose(self, key: str, candidates: Sequence[Config], saved_us: float = math.inf) -> Config:
-        """The configuration stored under `key` if it is a candidate; otherwise the first, which is the rule's."""
-        self.key, self.candidates, self.saved_us = key, list(dict.fromkeys(candidates)), saved_us
-        if self.config is None:
-            self.config = candidates[0]
-            tuned = tuning.stored(self.device).get(key)
-            if tuned and _settings(tuned.config) in map(_settings, candidates):
-                self.config, self.saved_us = tuned.config, tuned.torch_us - tuned.kernel_us
-        return self.config
+        """For one stage: the configuration stored under `key` if it is a candidate, or else the first, the rule's."""
+        config, tuned = candidates[0], tuning.stored(self.device).get(key)
+        if key in self._forced:
+            config = self._forced[key]
+        elif tuned and _settings(tuned.config) in map(_settings, candidates):
+            config, saved_us = tuned.config, tuned.torch_us - tuned.kernel_us
+        self.choices.append(Choice(key, list(dict.fromkeys(candidates)), config, saved_us))
+        return config
+
+    @property
+    def saved_us(self) -> float:
+        """Zero or less if "auto" is not to run the plan. The kernels are built for NVIDIA's Ampere and later."""
+        is_usable = not INTERPRETING and torch.version.hip is None and self.card.capability >= 80
+        if self.refusal or (self.device.type == "cuda" and not is_usable):
+            return 0
+        return min((choice.saved_us for choice in self.choices), default=math.inf)
+
+    def is_loaded(self) -> bool:
+        """Whether Triton has compiled and launched every kernel."""
+        return all(launch.is_loaded() for launch in self.launches)
 
     def allocate(self, layout: Layout) -> Operand:
         self.buffers.append(layout)
@@ -251,20 +271,29 @@ def signature_of(operands: Sequence[Any]) -> Signature:
     )
 
 
+def device_of(signature: Signature) -> torch.device:
+    return next(entry[3] for entry in signature if isinstance(entry, tuple))
+
+
+def layouts_of(signature: Signature) -> list[Any]:
+    return [Layout(tuple(entry[0]), *entry[1:3]) if isinstance(entry, tuple) else None for entry in signature]
+
+
 def signature_for(layouts: Sequence[Layout | None], device: torch.device) -> Signature:
     """The signature that aligned tensors with these layouts would have."""
     return tuple(type(None) if layout is None else (*layout, device, 0) for layout in layouts)
 
 
 class Planner:
-    """Decorates `fill(plan, attrs, needs, *operands) -> results`, and caches the plans that it makes."""
+    """Decorates `fill(plan, attrs, needs, *operands) -> results`."""
 
     def __init__(self, fill: Callable[..., Sequence[Operand | None]]) -> None:
         self.fill = fill
-        self.cached = functools.lru_cache(MAX_PLANS)(self.build)
-        on_clear(self.cached.cache_clear)
 
-    def build(self, attrs: Hashable, needs: Needs, signature: Signature, forced: Config | None = None) -> Plan:
+    def build(
+        self, attrs: Hashable, needs: Needs, signature: Signature, forced: Mapping[str, Config] | None = None
+    ) -> Plan:
+        """`forced` holds configurations by their keys."""
         plan = Plan(signature, forced)
         try:
             rank = max(len(operand.shape) for operand in plan.operands if operand)
@@ -272,12 +301,5 @@ class Planner:
                 raise LimitError(f"a tensor has {rank} axes, and the kernels take at most {MAX_RANK}")
             plan.results_of = _fetcher(self.fill(plan, attrs, needs, *plan.operands))
         except LimitError as error:
-            plan.refusal, plan.saved_us = str(error), 0
-        if not _is_supported(plan):
-            plan.saved_us = 0
+            plan.refusal = str(error)
         return plan
-
-
-def _is_supported(plan: Plan) -> bool:
-    """Whether kernels may be picked unasked on a device: they are built for NVIDIA's Ampere and later."""
-    return plan.device.type != "cuda" or (not INTERPRETING and torch.version.hip is None and plan.card.capability >= 80)

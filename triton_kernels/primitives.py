@@ -19,13 +19,22 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Number = tuple[Any, ...]
 
 
-def runtime(value: int, multiple: int = 1) -> Number:
-    """A value of which the compiler learns only that `multiple` divides it.
+def _disguised(value: int) -> int:
+    """Hides an integer from Triton's specialisation, which compiles anew for each that equals 1 or divides by 16.
 
-    Triton compiles anew for integers that equal 1 or divide by 16, and inside tuples that cannot be turned off.
-    So values travel as -4 * value - 1, which is neither.
+    `do_not_specialize` would turn that off, but Triton ignores it inside tuples. -4 * value - 1 is odd and never 1.
     """
-    return -4 * (value // multiple) - 1, tl.constexpr(multiple)
+    return -4 * value - 1
+
+
+@inline
+def _undisguised(value: tl.tensor) -> tl.tensor:
+    return (-1 - value) >> 2
+
+
+def runtime(value: int, multiple: int = 1) -> Number:
+    """A value of which the compiler learns only that `multiple` divides it."""
+    return _disguised(value // multiple), tl.constexpr(multiple)
 
 
 def constant(value: int) -> Number:
@@ -51,7 +60,7 @@ def read(number: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
     if len(number) == 1:
         value = tl.full((), number[0], INDEX)
     else:
-        value = ((-1 - number[0]) >> 2).to(INDEX) * number[1]
+        value = _undisguised(number[0]).to(INDEX) * number[1]
     return value
 
 
@@ -75,7 +84,7 @@ def offset_of(coordinates: tl.tuple, strides: tl.tuple, INDEX: tl.constexpr) -> 
 
 
 @inline
-def convert(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def cast_to(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`value.to(DTYPE)`. The interpreter truncates to bfloat16 and garbles its subnormals, so there bits are moved."""
     if INTERPRETED and value.dtype != DTYPE:
         if value.dtype == tl.bfloat16:
@@ -92,13 +101,13 @@ def convert(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def widen(value: tl.tensor) -> tl.tensor:
     """Half precision as float32; anything else as it is."""
     if value.dtype == tl.float16 or value.dtype == tl.bfloat16:
-        value = convert(value, tl.float32)
+        value = cast_to(value, tl.float32)
     return value
 
 
 @inline
 def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(pointers, convert(value, pointers.dtype.element_ty), mask)
+    tl.store(pointers, cast_to(value, pointers.dtype.element_ty), mask)
 
 
 @inline

@@ -8,9 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilegrad.triton_kernels.assembly.pieces import Piece, Target, covering, target_of
-from tilegrad.triton_kernels.assembly.planning import assemble
+from tilegrad.triton_kernels.assembly.planning import assemble, check_windows
 from tilegrad.triton_kernels.launch import Needs, Operand, Plan, Planner
 from tilegrad.triton_kernels.layout import Ints, Layout, Span, cdiv, dense, format_order, memory_order, with_item
+
+# Device time saved over PyTorch, in passes over the result: by the timing of a shuffle, and the pass that `cat` takes.
+SHUFFLE_GAIN = 0.6
+WEAVE_GAIN = SHUFFLE_GAIN + 1
 
 
 class Shuffle(NamedTuple):
@@ -20,6 +24,7 @@ class Shuffle(NamedTuple):
     channels_last: bool  # whether the channels are the last logical axis
     pixels: bool
     inverse: bool
+    contiguous: bool = False  # makes the result so, whatever the format of the input
 
 
 class Rearrangement(NamedTuple):
@@ -65,10 +70,20 @@ def result_order(shape: Sequence[int], strides: Sequence[int], channels_last: bo
     return memory_order(shape, strides) if channels_last else format_order(shape, strides)
 
 
+def _order_of(shuffle: Shuffle, x: Layout) -> Ints:
+    return tuple(range(len(x.shape))) if shuffle.contiguous else result_order(x.shape, x.strides, shuffle.channels_last)
+
+
+def shuffle_layout(shuffle: Shuffle, x: Layout) -> Layout:
+    return dense(rearrangement(shuffle, x.shape).out_shape(), _order_of(shuffle, x), x.dtype)
+
+
 @Planner
 def plan_shuffle(plan: Plan, shuffle: Shuffle, needs: Needs, x: Operand) -> list[Operand]:
-    moves, order = rearrangement(shuffle, x.shape), result_order(x.shape, x.strides, shuffle.channels_last)
-    out = plan.allocate(dense(moves.out_shape(), order, x.dtype))
+    moves, order = rearrangement(shuffle, x.shape), _order_of(shuffle, x.layout)
+    out = plan.allocate(shuffle_layout(shuffle, x.layout))
+    # One that changes the memory format too was never timed.
+    gain = SHUFFLE_GAIN if order == result_order(x.shape, x.strides, shuffle.channels_last) else 0
     sizes, factors = moves.sizes(), moves.factors_in(order)
     strides = [
         stride * math.prod(split[within + 1 :])
@@ -77,7 +92,7 @@ def plan_shuffle(plan: Plan, shuffle: Shuffle, needs: Needs, x: Operand) -> list
     ]
     shape = tuple(sizes[factor] for factor in factors)
     piece = covering(x, shape, [strides[factor] for factor in factors])
-    assemble(plan, "pixel_shuffle" if shuffle.pixels else "channel_shuffle", [Target(out, shape, (piece,))])
+    assemble(plan, "pixel_shuffle" if shuffle.pixels else "channel_shuffle", [Target(out, shape, (piece,))], gain=gain)
     return [out]
 
 
@@ -88,6 +103,7 @@ class Weave(NamedTuple):
     chunks: int
     channels_last: bool
     inverse: bool
+    contiguous: bool = False
 
     def axis(self, rank: int) -> int:
         return rank - 1 if self.channels_last else 1
@@ -104,7 +120,8 @@ def weave_layouts(weave: Weave, operands: Sequence[Layout | None]) -> list[Layou
     given = [operand for operand in operands if operand is not None]
     shape, dtype = given[0].shape, given[0].dtype
     orders = [result_order(operand.shape, operand.strides, weave.channels_last) for operand in given]
-    order = orders[0] if all([other == orders[0] for other in orders]) else tuple(range(len(shape)))  # noqa: C419
+    is_agreed = not weave.contiguous and all([other == orders[0] for other in orders])  # noqa: C419
+    order = orders[0] if is_agreed else tuple(range(len(shape)))
     return [dense(with_item(shape, weave.axis(len(shape)), size), order, dtype) for size in weave.result_channels()]
 
 
@@ -124,6 +141,7 @@ def _strands(weave: Weave) -> Iterator[tuple[int, Span, int, Span]]:
 
 @Planner
 def plan_weave(plan: Plan, weave: Weave, needs: Needs, *operands: Operand | None) -> list[Operand | None]:
+    check_windows(len(weave.channels) * weave.chunks, "tensors times chunks")
     layouts = weave_layouts(weave, [operand.layout if operand else None for operand in operands])
     axis = weave.axis(len(layouts[0].shape))
     pieces: list[list[Piece]] = [[] for _ in layouts]
@@ -136,5 +154,5 @@ def plan_weave(plan: Plan, weave: Weave, needs: Needs, *operands: Operand | None
             pieces[result].append(piece._replace(spans=with_item(piece.spans, axis, placed)))
     outs = [plan.allocate(layout) if need else None for layout, need in zip(layouts, needs, strict=True)]
     targets = [target_of(out, its_pieces) for out, its_pieces in zip(outs, pieces, strict=True) if out]
-    assemble(plan, "cat_shuffle_grad" if weave.inverse else "cat_shuffle", targets)
+    assemble(plan, "cat_shuffle_grad" if weave.inverse else "cat_shuffle", targets, gain=WEAVE_GAIN)
     return outs

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tilegrad.triton_kernels.assembly.pieces import Piece, covering, target_of
-from tilegrad.triton_kernels.assembly.planning import assemble
+from tilegrad.triton_kernels.assembly.planning import assemble, check_windows
 from tilegrad.triton_kernels.launch import Needs, Operand, Plan, Planner
 from tilegrad.triton_kernels.layout import Ints, Layout, Span, dense, inner_product, with_item
 
@@ -62,6 +62,8 @@ def _placed(source: Operand, window: Window, offset: int = 0) -> Piece:
 
 @Planner
 def plan_take(plan: Plan, windows: Windows, needs: Needs, x: Operand) -> Sequence[Operand | None]:
+    check_windows(len(windows.windows), "windows")
+
     def allocate(window: Window, shape: Ints) -> Operand:
         return plan.allocate(dense(shape, window.result_order(windows.order), x.dtype))
 
@@ -81,6 +83,7 @@ def plan_take(plan: Plan, windows: Windows, needs: Needs, x: Operand) -> Sequenc
 
 @Planner
 def plan_scatter(plan: Plan, windows: Windows, needs: Needs, *grads: Operand | None) -> list[Operand]:
+    check_windows(len(windows.windows), "windows")
     given = next(grad for grad in grads if grad)
     if windows.cat_dim is None:
         pieces = [_placed(grad, window) for grad, window in zip(grads, windows.windows, strict=True) if grad]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
 import os
 import re
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +26,10 @@ SHIPPED = Path(__file__).parent / "tables"
 
 class TableError(ValueError):
     """A table that is damaged, or that a later release wrote."""
+
+
+class NoHomeError(ValueError):
+    """There is no folder for the user's tables."""
 
 
 class Tuned(NamedTuple):
@@ -44,9 +50,15 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
+def table_name(gpu: str) -> str:
+    return re.sub(r"\W+", "-", gpu.lower()).strip("-") + ".json"
+
+
 def user_table(gpu: str) -> Path:
-    folder = Path(os.environ.get("TILEGRAD_TUNING_DIR") or "~/.tilegrad").expanduser()
-    return folder / (re.sub(r"\W+", "-", gpu.lower()).strip("-") + ".json")
+    try:
+        return Path(os.environ.get("TILEGRAD_TUNING_DIR") or "~/.tilegrad").expanduser() / table_name(gpu)
+    except RuntimeError:
+        raise NoHomeError("this user has no home folder to keep tuning tables in; set TILEGRAD_TUNING_DIR") from None
 
 
 def read_table(path: Path) -> dict[str, Tuned]:
@@ -88,11 +100,17 @@ def save(gpu: str, key: str, tuned: Tuned) -> None:
 @functools.cache
 def stored(device: torch.device) -> dict[str, Tuned]:
     """The shipped entries for a device, overlaid with the user's."""
-    own = user_table(device_name(device))
-    entries: dict[str, Tuned] = {}
-    for path in (SHIPPED / own.name, own):
+    paths, entries = [SHIPPED / table_name(device_name(device))], dict[str, Tuned]()
+    with contextlib.suppress(NoHomeError):  # Such a user has no table.
+        paths.append(user_table(device_name(device)))
+    for path in paths:
         try:
             entries |= read_table(path)
         except TableError as error:
             warnings.warn(f"tilegrad ignores a table and uses its defaults: {error}", stacklevel=1)
     return entries
+
+
+def fingerprint(device: torch.device) -> str:
+    """Changes when the stored entries do."""
+    return f"{zlib.crc32(repr({key: _encode(entry) for key, entry in stored(device).items()}).encode()):x}"

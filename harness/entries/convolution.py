@@ -13,7 +13,7 @@ from tilegrad.harness.entry import Entry, Scope
 from tilegrad.harness.strategies import CHANNELS_LAST, arrays, cases_of, rarely, sizes
 from tilegrad.harness.tolerances import SumOfMagnitudes, Tolerance
 from tilegrad.layers import functional as TF
-from tilegrad.triton_kernels.layout import Ints, cdiv, permuted
+from tilegrad.triton_kernels.layout import Ints, cdiv, is_channels_last, permuted
 
 SMALL_FILTERS = ((3, 3), (2, 3), (1, 1), (5, 5), (7, 7), (4, 1), (1, 11))
 LARGE_FILTERS = ((9, 9), (5, 13), (17, 4))
@@ -131,7 +131,7 @@ def _in_format(shape: Ints, name: str) -> Ints:
 
 def _format_leader(x: Any, weight: Any, bias: Any, **geometry: Any) -> list[Any]:
     """As in PyTorch, a channels_last filter makes the result channels_last too."""
-    return [] if weight.stride(1) == 1 and x.stride(1) != 1 else [x]
+    return [] if is_channels_last(weight.shape, weight.stride()) and x.stride(1) != 1 else [x]
 
 
 def _tolerance(case: Case, order: int) -> Tolerance:

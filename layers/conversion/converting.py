@@ -1,50 +1,73 @@
-"""Swaps the layers of an existing model for tilegrad's, and back.
+"""Makes the layers of an existing model tilegrad's, and undoes that.
 
-Only a layer's `__class__` changes, which keeps its parameters, hooks and `state_dict` keys, and DDP's view of them.
+Parameters, hooks and `state_dict` keys stay as they are. A convolution keeps its class, and other layers get a subclass
+of the same name.
 """
 
 import importlib
+import types
 from typing import Any, TypeVar
 
 from torch import nn
 
+from tilegrad.layers.convolution import redirect
 from tilegrad.layers.convolution.modules import Conv2d
 from tilegrad.layers.shuffle.modules import ChannelShuffle, PixelShuffle, PixelUnshuffle
 
 Model = TypeVar("Model", bound=nn.Module)
 
-REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
-    nn.Conv2d: Conv2d,
+_REPLACEMENTS: dict[type, type[nn.Module]] = {
     nn.ChannelShuffle: ChannelShuffle,
     nn.PixelShuffle: PixelShuffle,
     nn.PixelUnshuffle: PixelUnshuffle,
 }
+_PINNED = "forward", "_old_forward"  # Accelerate keeps the bound method on the layer, during a hook and after it.
 
 
 def _replacement(kind: type) -> type[nn.Module] | None:
     if (kind.__module__, kind.__name__) == ("torchvision.models.shufflenetv2", "InvertedResidual"):
-        return importlib.import_module("tilegrad.layers.conversion.shufflenet").ShuffleUnit
-    return REPLACEMENTS.get(kind)
+        return importlib.import_module("tilegrad.layers.conversion.shufflenet").InvertedResidual
+    return _REPLACEMENTS.get(kind)
 
 
-def original_class(layer: nn.Module) -> Any:
+def _stock_class(layer: nn.Module) -> Any:
     """The class among a layer's own and its bases that tilegrad has a replacement for, or None."""
     return next((kind for kind in type(layer).__mro__ if _replacement(kind)), None)
 
 
+def is_of_a_known_kind(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Conv2d) or _stock_class(layer) is not None
+
+
 def is_converted(layer: nn.Module) -> bool:
-    return bool(vars(layer).get("converted")) and type(layer) is _replacement(original_class(layer) or object)
+    return redirect.is_redirected(layer) or (vars(layer).get("converted") is True and _stock_class(layer) is not None)
+
+
+def _pinned(layer: nn.Module, kind: Any) -> list[str]:
+    """The layer's attributes that hold the `forward` of a class, bound to it."""
+    return [name for name in _PINNED if vars(layer).get(name) == types.MethodType(kind.forward, layer)]
 
 
 def why_left_alone(layer: nn.Module, double_backward: bool = False) -> str | None:
-    """Why `convert` does not take a layer that has an `original_class`; None if it does."""
-    if type(layer) is not original_class(layer):
+    """Why `convert` does not take a layer of a known kind; None if it does."""
+    if isinstance(layer, Conv2d):
+        return "it is tilegrad's already"
+    if isinstance(layer, nn.Conv2d):
+        if not redirect.has_stock_method(layer):
+            return "its _conv_forward is not PyTorch's own"
+        return (
+            None if layer.groups > 1 or double_backward else "a dense convolution gains only with double_backward=True"
+        )
+    if type(layer) is not _stock_class(layer):
         return f"{type(layer).__name__} is a subclass, and may compute something else"
-    if "forward" in vars(layer):
+    if "forward" in vars(layer) and not _pinned(layer, type(layer)):
         return "its forward has been replaced"
-    if isinstance(layer, nn.Conv2d) and layer.groups == 1 and not double_backward:
-        return "a dense convolution gains only with double_backward=True"
     return None
+
+
+def _change_class(layer: nn.Module, kind: Any) -> None:
+    vars(layer).update(dict.fromkeys(_pinned(layer, type(layer)), types.MethodType(kind.forward, layer)))
+    layer.__class__ = kind
 
 
 def check_model(model: object) -> None:
@@ -53,27 +76,55 @@ def check_model(model: object) -> None:
 
 
 def convert(model: Model, *, double_backward: bool = False) -> Model:
-    """Makes the grouped convolutions, shuffles and ShuffleNetV2 units of `model` tilegrad's, in place.
+    """Makes the grouped convolutions, shuffles and ShuffleNetV2 units of a model tilegrad's, in place.
 
-    Under "auto" a converted layer calls PyTorch directly on inputs too small to gain. `double_backward=True` is for
-    gradient penalties: it takes dense convolutions too, and no layer then steps aside.
+    The model stays the same model: its results within rounding, their strides, its errors, parameters and hooks. On an
+    input too small to gain, a converted layer *steps aside* and calls PyTorch directly.
+
+    Args:
+        model: any `nn.Module`.
+        double_backward: for gradient penalties. It takes dense convolutions too, and no layer then steps aside.
+
+    Returns:
+        `model`.
+
+    Example:
+        >>> model = convert(nn.Sequential(nn.Conv2d(8, 8, 3, groups=8), nn.ReLU()))
     """
     check_model(model)
     for layer in model.modules():
-        replacement = _replacement(type(layer))
-        if replacement and not why_left_alone(layer, double_backward):
-            layer.__class__ = replacement
-            vars(layer).update(converted=True, may_step_aside=True)
-        if double_backward and is_converted(layer):
-            vars(layer).update(may_step_aside=False)
+        if is_converted(layer):
+            if not double_backward:
+                continue
+        elif not is_of_a_known_kind(layer) or why_left_alone(layer, double_backward):
+            continue
+        if isinstance(layer, nn.Conv2d):
+            redirect.redirect(layer, may_step_aside=not double_backward)
+        else:
+            if type(layer) is _stock_class(layer):
+                _change_class(layer, _replacement(type(layer)))
+            vars(layer).update(converted=True, may_step_aside=not double_backward)
     return model
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, for tools that look for PyTorch's exact classes: FX, `fuse_modules` and quantisation."""
+    """Undoes `convert`, in place. Layers of tilegrad's that you built yourself stay.
+
+    Args:
+        model: any `nn.Module`.
+
+    Returns:
+        `model`, which can now be pickled for a machine that has no tilegrad.
+
+    Example:
+        >>> model = revert(convert(nn.ChannelShuffle(2)))
+    """
     check_model(model)
     for layer in model.modules():
-        if is_converted(layer):
-            layer.__class__ = original_class(layer)
+        if isinstance(layer, nn.Conv2d):
+            redirect.restore(layer)
+        elif is_converted(layer):
             del vars(layer)["converted"], vars(layer)["may_step_aside"]
+            if type(layer) is _replacement(_stock_class(layer)):  # A wrapper may have made a subclass of it since.
+                _change_class(layer, _stock_class(layer))
     return model

@@ -1,42 +1,41 @@
 """`explain`: which route each layer of a model takes, and why."""
 
 import contextlib
+import copy
 import functools
+import random
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from tabulate import tabulate
 from torch import nn
 
-from tilegrad.layers.conversion.converting import check_model, original_class, why_left_alone
-from tilegrad.layers.convolution.modules import Conv2d
+from tilegrad.layers.conversion.converting import check_model, is_converted, is_of_a_known_kind, why_left_alone
+from tilegrad.layers.convolution.ops import CONVOLUTION, parts_of
 from tilegrad.layers.core import routing
-from tilegrad.layers.core.routing import Decision
+from tilegrad.layers.core.decision import Part, observe
+from tilegrad.layers.core.entrance import SteppedAside
+from tilegrad.triton_kernels.layout import layout_of
 
 Verdict = tuple[str, str]  # route and reason
 
 
 def _is_ours(layer: nn.Module) -> bool:
-    return any(kind.__module__.startswith("tilegrad.layers.") for kind in type(layer).__mro__)
+    return is_converted(layer) or any(kind.__module__.startswith("tilegrad.layers.") for kind in type(layer).__mro__)
 
 
-def _stepped_aside(x: torch.Tensor) -> Verdict:
-    reason = "kernels would save less time than the layer costs" if routing.on_gpu(x) else routing.NO_GPU
-    return "PyTorch", f"steps aside: {reason}"
-
-
-def _convolution_verdict(layer: Conv2d, x: torch.Tensor) -> Verdict:
-    if layer.steps_aside(x, layer.weight):
-        return _stepped_aside(x)
-    backend = routing.state.route.backend
-    if reason := routing.why_torch(backend, x):
-        return "PyTorch", reason
-    plans = layer.plans(x.unsqueeze(0) if x.dim() == 3 else x)
-    parts = [part for part, plan in plans.items() if routing.judge(backend, plan)[0]]
-    if not parts:
-        return "PyTorch", next((plan.refusal for plan in plans.values() if plan.refusal), routing.NOT_FASTER)
-    reason = routing.judge(backend, plans[parts[0]])[1]
-    return "kernel: " + ", ".join(parts), reason if len(parts) == 3 else f"{reason}; PyTorch does the rest"
+def _verdict(part: Part) -> Verdict:
+    if part.planner is not CONVOLUTION.planner or not part.signature:
+        return "kernel" if part.plan else "PyTorch", part.reason
+    layouts = [None if operand is None else layout_of(operand) for operand in part.operands]
+    parts = parts_of(routing.state.route, part.attrs, layouts, part.operands[0].device)
+    kernels = {name: its for name, its in parts.items() if its.plan}
+    if not kernels:
+        return "PyTorch", parts["filter gradient"].reason
+    reason = next(iter(kernels.values())).reason
+    return "kernel: " + ", ".join(kernels), reason if kernels == parts else f"{reason}; PyTorch does the rest"
 
 
 class _Tracer:
@@ -44,55 +43,88 @@ class _Tracer:
 
     def __init__(self) -> None:
         self.verdicts: dict[str, list[Verdict]] = {}
-        self.running: list[tuple[str, nn.Module]] = []
+        self.running = [""]
 
-    def note(self, name: str, verdict: Verdict) -> None:
-        if verdict not in self.verdicts.setdefault(name, []):
-            self.verdicts[name].append(verdict)
+    def note(self, verdict: Verdict) -> None:
+        if verdict not in self.verdicts.setdefault(self.running[-1], []):
+            self.verdicts[self.running[-1]].append(verdict)
 
-    def enter(self, name: str, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.running.append((name, layer))
-        if _is_ours(layer) and hasattr(layer, "steps_aside"):
-            x = next(iter((*args, *kwargs.values())))
-            if isinstance(layer, Conv2d):
-                self.note(name, _convolution_verdict(layer, x))
-            elif layer.steps_aside(x):
-                self.note(name, _stepped_aside(x))
+    def enter(self, name: str, *_: Any) -> None:
+        self.running.append(name)
 
     def leave(self, *_: Any) -> None:
         self.running.pop()
 
-    def observe(self, decision: Decision) -> None:
-        if self.running and not isinstance(self.running[-1][1], Conv2d):
-            self.note(self.running[-1][0], ("kernel" if decision.plan else "PyTorch", decision.reason))
+
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module, inputs: tuple[Any, ...]) -> Iterator[None]:
+    """Buffers and every generator of random numbers are as they were after the block."""
+    with contextlib.ExitStack() as stack:
+        for layer in model.modules():
+            for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
+                if not nn.parameter.is_lazy(buffer):
+                    stack.callback(setattr, layer, name, buffer)
+                    setattr(layer, name, buffer.clone())
+        gpus = {tensor.device for tensor in (*model.parameters(), *inputs) if getattr(tensor, "is_cuda", False)}
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        yield
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The model that one device runs. One with lazy layers is copied, since running it would settle their sizes."""
+    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        model = model.module
+    is_lazy = any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+    if not is_lazy:
+        return model
+    lazy: list[Any] = [buffer for buffer in model.buffers() if nn.parameter.is_lazy(buffer)]  # PyTorch cannot copy one.
+    return copy.deepcopy(model, {id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype) for buffer in lazy})
+
+
+def _without_a_call(layer: nn.Module) -> list[Verdict]:
+    if isinstance(layer, torch.jit.ScriptModule):
+        return [("PyTorch", "TorchScript runs no kernels")] * (not list(layer.children()))
+    if _is_ours(layer):
+        return [("PyTorch", "no kernel was called for: it returns views, or this input did not reach it")]
+    if is_of_a_known_kind(layer):
+        return [("PyTorch", "left alone: " + (why_left_alone(layer) or "the model has not been converted"))]
+    return []
 
 
 def explain(model: nn.Module, *inputs: Any) -> None:
-    """Runs `model` on `inputs` and prints each layer's route. Buffers and random state are left as they were."""
+    """Runs a model eagerly, and prints for each layer whether kernels or PyTorch ran it, and why.
+
+    Its buffers and all random state are left as they were.
+
+    Args:
+        model: any `nn.Module`, which may be compiled, wrapped for data parallelism, or lazy.
+        inputs: what the model is called with.
+
+    Example:
+        >>> explain(convert(nn.Conv2d(8, 8, 3, groups=8)), torch.rand(2, 8, 5, 5))
+        layer    class    route    why
+        -------  -------  -------  --------------------------------------------------
+        (model)  Conv2d   PyTorch  steps aside: kernels need Triton and a CUDA tensor
+    """
     check_model(model)
-    tracer = _Tracer()
+    model, tracer = _unwrapped(model), _Tracer()
     with contextlib.ExitStack() as stack:
         for name, layer in model.named_modules():
             if not isinstance(layer, torch.jit.ScriptModule):
-                stack.enter_context(
-                    layer.register_forward_pre_hook(functools.partial(tracer.enter, name), with_kwargs=True)
-                )
+                stack.enter_context(layer.register_forward_pre_hook(functools.partial(tracer.enter, name)))
                 stack.enter_context(layer.register_forward_hook(tracer.leave))
-        stack.enter_context(routing.observe(tracer.observe))
-        gpus = {tensor.device for tensor in (*model.parameters(), *inputs) if getattr(tensor, "is_cuda", False)}
-        stack.enter_context(torch.random.fork_rng(gpus))
-        torch.func.functional_call(model, {name: buffer.clone() for name, buffer in model.named_buffers()}, inputs)
+        stack.enter_context(observe(lambda part: tracer.note(_verdict(part))))
+        stack.enter_context(observe(lambda it: tracer.note(("PyTorch", f"steps aside: {it.reason}")), SteppedAside))
+        stack.enter_context(_leaving_no_trace(model, inputs))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        model(*inputs)
 
-    rows = []
-    for name, layer in model.named_modules():
-        verdicts = tracer.verdicts.get(name, [])
-        if not verdicts and _is_ours(layer):
-            verdicts = [("PyTorch", "no kernel was called for: it returns views, or this input did not reach it")]
-        elif not verdicts and original_class(layer):
-            verdicts = [("PyTorch", "left alone: " + (why_left_alone(layer) or "the model has not been converted"))]
-        rows += [(name or "(model)", type(layer).__name__, *verdict) for verdict in verdicts]
-    print(
-        tabulate(rows, ["layer", "class", "route", "why"], disable_numparse=True)
-        if rows
-        else "No layer is of a kind that tilegrad has."
-    )
+    rows = [
+        (name or "(model)", type(layer).__name__, *verdict)
+        for name, layer in model.named_modules()
+        for verdict in tracer.verdicts.get(name) or _without_a_call(layer)
+    ]
+    headers = ["layer", "class", "route", "why"]
+    print(tabulate(rows, headers, disable_numparse=True) if rows else "No layer is of a kind that tilegrad has.")

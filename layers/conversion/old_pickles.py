@@ -12,7 +12,7 @@ _OTHERS = {"Slice": "slicing.modules.Slice", "Slices": "slicing.modules.Slices",
 _MOVED = {
     "conv_module": {"Conv2d": "convolution.modules.Conv2d"},
     "modules": _SHUFFLES | _OTHERS,
-    "shufflenet": {"ShuffleUnit": "conversion.shufflenet.ShuffleUnit"},
+    "shufflenet": {"ShuffleUnit": "conversion.shufflenet.InvertedResidual"},
 }
 
 

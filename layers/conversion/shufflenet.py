@@ -2,29 +2,41 @@
 
 import torch
 from torch import Tensor
-from torchvision.models.shufflenetv2 import InvertedResidual
+from torch.compiler import is_dynamo_compiling
+from torchvision.models import shufflenetv2
+from torchvision.models.shufflenetv2 import channel_shuffle
 
-from tilegrad.layers.core import routing, scripted
-from tilegrad.layers.shuffle.functions import cat_shuffle
+from tilegrad.layers.core.entrance import Offer, Way
+from tilegrad.layers.core.savings import HostCost
+from tilegrad.layers.shuffle.functions import weave_way
+from tilegrad.layers.shuffle.modules import weigh
 
 
-class ShuffleUnit(InvertedResidual):
-    may_step_aside = False  # `convert` sets it.
+def _stock_way(kept: Tensor, changed: Tensor) -> Way:
+    """torchvision's shuffle takes 4 axes, and returns a contiguous tensor."""
+    way = weave_way(kept, changed, 1, "NCHW")
+    if kept.dim() != 4 or min(kept.shape[1], changed.shape[1]) < 2 or not kept.numel():
+        raise ValueError("PyTorch has its own rules for this")
+    return way._replace(attrs=way.attrs._replace(contiguous=True))
+
+
+_offer = Offer(_stock_way, weigh, HostCost(0, 30))
+
+
+class InvertedResidual(shufflenetv2.InvertedResidual):
+    """It keeps its base's name, which sharding and placement policies go by."""
+
+    converted = may_step_aside = False  # `convert` sets them.
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if self.steps_aside(x):
-                return InvertedResidual.forward(self, x)
         if self.stride == 1:
             kept, x = x.chunk(2, dim=1)
         else:
             kept = self.branch1(x)
-        if torch.jit.is_scripting():
-            return scripted.channel_shuffle(torch.cat([kept, self.branch2(x)], 1), 2, False)
-        else:
-            return cat_shuffle((kept, self.branch2(x)))
-
-    @torch.jit.unused
-    def steps_aside(self, x: Tensor) -> bool:
-        """On a GPU it never does: one node replaces five of ATen's, and costs no more host time."""
-        return self.may_step_aside and routing.state.route.backend == "auto" and not routing.on_gpu(x)
+        changed = self.branch2(x)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if self.converted and not is_dynamo_compiling():
+                results = _offer.take(self.may_step_aside, (), kept, changed)
+                if results is not None:
+                    return results[0]
+        return channel_shuffle(torch.cat((kept, changed), dim=1), 2)

@@ -3,168 +3,195 @@
 So a derivative of any order costs a fixed number of calls, where PyTorch's double backward loops over the groups.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tilegrad.layers.core import compat, routing
-from tilegrad.layers.core.operator import ONE, RegisteredOperator, Results, as_layout, wanted
+from tilegrad.layers.convolution import formulas
+from tilegrad.layers.core import compat
+from tilegrad.layers.core.decision import Decision, Part, Results, judge
+from tilegrad.layers.core.operator import THE_RESULT, Operator, as_layout, wanted
+from tilegrad.layers.core.registered import RegisteredOperator, Schema
 from tilegrad.layers.core.routing import Route
-from tilegrad.triton_kernels.convolution.geometry import Geometry, gradient_layouts, output_layout
+from tilegrad.layers.core.savings import Savings
+from tilegrad.triton_kernels.convolution.geometry import Geometry, Gradients, gradient_layouts, output_layout
 from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad, plan_forward, plan_input_grad
-from tilegrad.triton_kernels.convolution.routes import NO_GAIN, gains_per_product
 from tilegrad.triton_kernels.convolution.sliding_tiles import MAX_TAPS
-from tilegrad.triton_kernels.launch import Needs
-from tilegrad.triton_kernels.layout import Layout, is_channels_last, layout_of
+from tilegrad.triton_kernels.launch import Needs, Signature, device_of, layouts_of, signature_for
+from tilegrad.triton_kernels.layout import Layout, dense, is_channels_last, layout_of
 
-ONLY_INPUT, ONLY_FILTER = (True, False, False), (False, True, False)
+ONLY_INPUT, ONLY_FILTER = Gradients(x=True), Gradients(weight=True)
 MIN_REORDERED_ELEMENTS = 2**18
+NOT_DEPTHWISE = "only depthwise filters have a kernel for this"
+
+Run = Callable[[tuple[Any, ...]], Results]
 
 
-def filter_settings(geometry: Geometry, dtype: torch.dtype, weight: Tensor) -> FilterSettings:
-    """Depthwise filters keep float32 accuracy. Others follow cuDNN's setting, which may change between calls."""
-    may_round = dtype == torch.float32 and weight.shape[1] > 1
-    return FilterSettings(geometry, may_round and torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+def _reordered(geometry: Geometry, signature: Signature, maps: int) -> tuple[Signature, Callable[[Run], Run]]:
+    """Small filters' kernels would use a fraction of each fetch of a map in the other format, so it is copied first.
 
-
-def evenly_padded(geometry: Geometry, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
-    """ATen pads both sides alike, so `x` gets the rest of the padding first."""
-    rows, columns = min(geometry.top, geometry.bottom), min(geometry.left, geometry.right)
-    rest = geometry.left - columns, geometry.right - columns, geometry.top - rows, geometry.bottom - rows
-    return (x if rest == (0, 0, 0, 0) else F.pad(x, rest)), (rows, columns)
-
-
-def _like(parameter: Any, x: Tensor) -> Any:
-    """Under autocast, parameters arrive in float32 so that a kernel can read them in place."""
-    return parameter if parameter is None or parameter.dtype == x.dtype else parameter.to(x.dtype)
-
-
-def _in_format_of(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
-    """A permute after a convolution sends back a gradient in the other memory format.
-
-    The kernels for small filters would use a fraction of each fetch of it, twice over. ATen makes this copy too.
+    ATen makes this copy too. The maps are the first operands, and the filter follows them. Returns the signature after
+    the copies, and what puts those before a run.
     """
-    if grad.numel() < MIN_REORDERED_ELEMENTS or 0 in grad.stride() or weight.shape[2] * weight.shape[3] > MAX_TAPS:
-        return grad
-    is_last = is_channels_last(x.shape, x.stride())
-    return grad.contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
+    layouts: list[Any] = layouts_of(signature)
+    copied = [
+        slot
+        for slot, (shape, strides, _) in enumerate(layouts[:maps])
+        if is_channels_last(shape, strides) != geometry.channels_last
+        if math.prod(shape) >= MIN_REORDERED_ELEMENTS and 0 not in strides
+        if math.prod(layouts[maps].shape[2:]) <= MAX_TAPS
+    ]
+    wanted_layouts = {slot: dense(layouts[slot].shape, geometry.order, layouts[slot].dtype) for slot in copied}
+    entries = dict(zip(copied, signature_for(list(wanted_layouts.values()), device_of(signature)), strict=True))
+    memory_format = torch.channels_last if geometry.channels_last else torch.contiguous_format
+
+    def copy(slot: int, operand: Any) -> Any:
+        return operand.clone(memory_format=memory_format) if slot in copied else operand
+
+    def after_copies(run: Run) -> Run:
+        return (lambda operands: run(tuple([copy(*pair) for pair in enumerate(operands)]))) if copied else run
+
+    return tuple(entries.get(slot, entry) for slot, entry in enumerate(signature)), after_copies
 
 
-class _ConvolutionOperator(RegisteredOperator):
-    def unpack(self, numbers: Sequence[int]) -> Geometry:
-        return Geometry(*numbers)
-
-    def has_kernels(self, backend: str, geometry: Geometry, x: Tensor, weight: Tensor) -> bool:
-        return backend == "triton" or gains_per_product(geometry, layout_of(x), weight.shape, False) != NO_GAIN
-
-
-class Convolution(_ConvolutionOperator):
+class Convolution(Operator):
     planner = plan_forward
 
-    def formula(self, geometry: Geometry, needs: Needs, x: Tensor, weight: Tensor, bias: Tensor | None) -> Results:  # type: ignore[override]
-        padded, padding = evenly_padded(geometry, x)
-        weight, bias = _like(weight, x), _like(bias, x)
-        return (F.conv2d(padded, weight, bias, geometry.strides, padding, geometry.dilations, geometry.groups),)
+    def formula(self, geometry: Geometry, needs: Needs, x: Tensor, weight: Tensor, bias: Tensor | None) -> Results:
+        return (formulas.convolve(geometry, x, weight, bias),)
 
-    def run_eagerly(self, route: Route, geometry: Geometry, needs: Needs, operands: tuple[Any, ...]) -> Results:
-        if operands[1].shape[1] == 1:
-            return super().run_eagerly(route, geometry, needs, operands)
-        return (compat.unshared(self.formula(geometry, needs, *operands)[0]),)
+    def with_torch(self, geometry: Geometry, needs: Needs, x: Tensor, weight: Tensor, bias: Tensor | None) -> Results:
+        memory_format = torch.channels_last if geometry.channels_last else torch.contiguous_format
+        return (formulas.convolve(geometry, x, weight, bias).contiguous(memory_format=memory_format),)
 
-    def save(self, ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:  # type: ignore[override]
+    def decide(self, route: Route, geometry: Geometry, needs: Needs, signature: Signature) -> Decision:
+        if layouts_of(signature)[1].shape[1] > 1:
+            return self.declined(route, geometry, needs, signature, NOT_DEPTHWISE)
+        signature, after_copies = _reordered(geometry, signature, maps=1)
+        decision = super().decide(route, geometry, needs, signature)
+        return decision._replace(run=after_copies(decision.run)) if decision.parts[0].plan else decision
+
+    def save(self, ctx: Any, operands: tuple[Any, ...], results: Results) -> None:
+        x, weight, _ = operands
         ctx.save_for_backward(x, weight)
 
-    def backward(self, ctx: Any, grad: Tensor) -> Results:  # type: ignore[override]
-        return GRADIENTS(ctx.route, ctx.attrs, wanted(ctx), grad, *ctx.saved_tensors)
-
-    def layouts(self, geometry: Geometry, operands: Sequence[Any]) -> list[Layout]:
-        return [output_layout(geometry, operands[0], operands[1].shape)]
-
-    def beats_inductor(self, backend: str, geometry: Geometry, operands: tuple[Any, ...]) -> bool:
-        return self.has_kernels(backend, geometry, operands[0], operands[1])
+    def backward(self, ctx: Any, grad: Tensor) -> Results:
+        return CONVOLUTION_GRADIENTS(ctx.route, ctx.attrs, Gradients(*wanted(ctx)), grad, *ctx.saved_tensors)
 
 
-class ConvolutionGradients(_ConvolutionOperator):
-    """dx, dw and the bias gradient, from grad, x and the filter. Each of the first two may be a kernel's or ATen's."""
+def _allows_tf32(signature: Signature) -> bool:
+    """Depthwise filters keep float32 accuracy. Others follow the library that PyTorch would use, call by call."""
+    (_, _, dtype, *_), _, (filter_shape, *_) = signature
+    if filter_shape[1] == 1 or dtype != torch.float32:
+        return False
+    library = torch.backends.cudnn.conv if compat.is_cudnn_enabled() else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return library.fp32_precision == "tf32"
 
-    def formula(self, geometry: Geometry, needs: Needs, grad: Tensor, x: Tensor, weight: Tensor) -> Results:  # type: ignore[override]
-        dx = dw = dbias = None
-        if needs[0] or needs[1]:
-            padded, padding = evenly_padded(geometry, x)
-            settings = geometry.strides, padding, geometry.dilations, False, (0, 0), geometry.groups
-            mask = needs[0], needs[1], False
-            dx, dw, _ = torch.ops.aten.convolution_backward(
-                _like(grad, x), padded, _like(weight, x), None, *settings, mask
-            )
-            if needs[0] and padded is not x:
-                dx = dx.narrow(2, geometry.top - padding[0], x.shape[2]).narrow(
-                    3, geometry.left - padding[1], x.shape[3]
-                )
-        if needs[2]:
-            dbias = grad.sum((0, 2, 3), dtype=weight.dtype)
-        return dx if needs[0] else None, _like(dw, weight) if needs[1] else None, dbias
 
-    def with_torch(self, geometry: Geometry, needs: Needs, grad: Tensor, x: Tensor, weight: Tensor) -> Results:  # type: ignore[override]
-        dx, dw, dbias = self.formula(geometry, needs, grad, x, weight)
+class ConvolutionGradients(Operator):
+    """From grad, x and the filter. The gradients for x and for the filter may each be a kernel's or ATen's."""
+
+    planner = plan_filter_grad
+
+    def formula(self, geometry: Geometry, needs: Gradients, grad: Tensor, x: Tensor, weight: Tensor) -> Results:
+        return formulas.gradients(geometry, needs, grad, x, weight)
+
+    def with_torch(self, geometry: Geometry, needs: Gradients, grad: Tensor, x: Tensor, weight: Tensor) -> Results:
+        dx, dw, dbias = formulas.gradients(geometry, needs, grad, x, weight)
         if dw is not None and dw.stride() != weight.stride():
-            dw = as_layout(dw, gradient_layouts(layout_of(x), layout_of(weight))[1])
+            dw = as_layout(dw, gradient_layouts(geometry, layout_of(x), layout_of(weight)).weight)
         return compat.unshared(dx), compat.unshared(dw), dbias
 
-    def _filter_with_torch(self, settings: FilterSettings, needs: Needs, *operands: Tensor) -> Results:
-        return self.with_torch(settings.geometry, needs, *operands)[1:]
-
-    def _input_with_torch(self, geometry: Geometry, needs: Needs, *operands: Tensor) -> Results:
+    def _input_with_torch(self, geometry: Geometry, needs: Gradients, *operands: Tensor) -> Results:
         return self.with_torch(geometry, needs, *operands)[:1]
 
-    def run_eagerly(self, route: Route, geometry: Geometry, needs: Needs, operands: tuple[Any, ...]) -> Results:
-        (grad, x, weight), backend = operands, route.backend
-        if (grad.stride(1) == 1) != (x.stride(1) == 1):
-            operands = _in_format_of(x, grad, weight), x, weight
-        dx = dw = dbias = None
-        if needs[0] and weight.shape[1] == 1:
-            plan = routing.select(plan_input_grad, self._input_with_torch, backend, geometry, ONLY_INPUT, operands)
-            if plan:
-                [dx] = plan.run(operands)
-        if needs[1]:
-            settings, its_needs = filter_settings(geometry, x.dtype, weight), (False, True, needs[2])
-            if plan := routing.select(
-                plan_filter_grad, self._filter_with_torch, backend, settings, its_needs, operands
-            ):
-                dw, dbias = plan.run(operands)
-        rest = needs[0] and dx is None, needs[1] and dw is None, needs[2] and dbias is None
-        if not any(rest):
-            return dx, dw, dbias
-        others = self.with_torch(geometry, rest, *operands)
-        return tuple([other if own is None else own for own, other in zip((dx, dw, dbias), others, strict=True)])
+    def _filter_with_torch(self, settings: FilterSettings, needs: Gradients, *operands: Tensor) -> Results:
+        return self.with_torch(settings.geometry, needs, *operands)[1:]
 
-    def save(self, ctx: Any, *operands: Tensor) -> None:
+    def decision(self, route: Route, attrs: Any, needs: Needs, signature: Signature, setting: Any = None) -> Decision:
+        return super().decision(route, attrs, needs, signature, _allows_tf32(signature))
+
+    def decide(self, route: Route, geometry: Geometry, needs: Any, signature: Signature) -> Decision:
+        signature, after_copies = _reordered(geometry, signature, maps=2)
+        for_x = for_weight = Part(plan_input_grad, self.with_torch, geometry, needs, signature, "it is not needed")
+        if needs.x and layouts_of(signature)[2].shape[1] > 1:
+            for_x = for_x._replace(reason=NOT_DEPTHWISE)
+        elif needs.x:
+            for_x = judge(plan_input_grad, self._input_with_torch, route.backend, geometry, ONLY_INPUT, signature)
+        if needs.weight:
+            settings, its_needs = FilterSettings(geometry, _allows_tf32(signature)), needs._replace(x=False)
+            for_weight = judge(plan_filter_grad, self._filter_with_torch, route.backend, settings, its_needs, signature)
+        rest = needs._replace(weight=False, bias=False) if for_weight.plan else needs
+        rest = rest._replace(x=False) if for_x.plan else rest
+        has_rest = any(rest)
+
+        def run(operands: tuple[Any, ...]) -> Results:
+            dx, dw, dbias = self.with_torch(geometry, rest, *operands) if has_rest else (None, None, None)
+            if for_x.plan:
+                [dx] = for_x.run(operands)
+            if for_weight.plan:
+                dw, dbias = for_weight.run(operands)
+            return dx, dw, dbias
+
+        return Decision(route, geometry, after_copies(run) if rest != needs else run, (for_x, for_weight))
+
+    def save(self, ctx: Any, operands: tuple[Any, ...], results: Results) -> None:
         ctx.save_for_backward(*operands)
 
-    def backward(self, ctx: Any, ddx: Tensor | None, ddw: Tensor | None, ddbias: Tensor | None) -> Results:  # type: ignore[override]
+    def backward(self, ctx: Any, ddx: Tensor | None, ddw: Tensor | None, ddbias: Tensor | None) -> Results:
         (grad, x, weight), (needs_grad, needs_x, needs_weight) = ctx.saved_tensors, wanted(ctx)
         call = ctx.route, ctx.attrs
         for_grad = for_x = for_weight = None
         if needs_grad:
             for source, filters in ((ddx, weight), (x, ddw)):
                 if source is not None and filters is not None:
-                    [term] = CONVOLUTION(*call, ONE, source, filters, ddbias if for_grad is None else None)
+                    [term] = CONVOLUTION(*call, THE_RESULT, source, filters, ddbias if for_grad is None else None)
                     for_grad = term if for_grad is None else for_grad + term
             if for_grad is None and ddbias is not None:
                 for_grad = ddbias.view(-1, 1, 1).expand(grad.shape)
         if needs_x and ddw is not None:
-            for_x = self(*call, ONLY_INPUT, grad, x, ddw)[0]
+            for_x = Gradients(*self(*call, ONLY_INPUT, grad, x, ddw)).x
         if needs_weight and ddx is not None:
-            for_weight = self(*call, ONLY_FILTER, grad, ddx, weight)[1]
+            for_weight = Gradients(*self(*call, ONLY_FILTER, grad, ddx, weight)).weight
         return for_grad, for_x, for_weight
 
-    def layouts(self, geometry: Geometry, operands: Sequence[Any]) -> list[Layout]:
-        return gradient_layouts(operands[1], operands[2])
 
-    def beats_inductor(self, backend: str, geometry: Geometry, operands: tuple[Any, ...]) -> bool:
-        return self.has_kernels(backend, geometry, operands[1], operands[2])
+CONVOLUTION, CONVOLUTION_GRADIENTS = Convolution(), ConvolutionGradients()
 
 
-CONVOLUTION, GRADIENTS = Convolution("conv2d"), ConvolutionGradients("conv2d_backward")
+def parts_of(route: Route, geometry: Geometry, layouts: Sequence[Any], device: torch.device) -> dict[str, Part]:
+    """The verdicts on a training step, for x, the filter and the bias. It takes the gradient to lie like the output."""
+    x, weight, bias = layouts
+    forward = CONVOLUTION.decision(route, geometry, THE_RESULT, signature_for(layouts, device))
+    signature = signature_for([output_layout(geometry, x, weight.shape), x, weight], device)
+    backward = CONVOLUTION_GRADIENTS.decision(route, geometry, Gradients(True, True, bias is not None), signature)
+    return dict(zip(("forward", "input gradient", "filter gradient"), forward.parts + backward.parts, strict=True))
+
+
+def savings_of(route: Route, geometry: Geometry, layouts: Sequence[Layout | None], device: torch.device) -> Savings:
+    forward, *gradients = (part.saved_us for part in parts_of(route, geometry, layouts, device).values())
+    return Savings(forward, tuple(gradients))
+
+
+def _pack(geometry: Geometry) -> list[int]:
+    return [*geometry[:-2], int(geometry.channels_last)]
+
+
+def _unpack(numbers: Sequence[Any]) -> Geometry:
+    return Geometry(*numbers[:-1])._replace(channels_last=bool(numbers[-1]))
+
+
+RegisteredOperator(
+    "conv2d",
+    CONVOLUTION,
+    Schema(_pack, _unpack, lambda geometry, operands: [output_layout(geometry, operands[0], operands[1].shape)]),
+    savings_of,
+)
+RegisteredOperator(
+    "conv2d_backward",
+    CONVOLUTION_GRADIENTS,
+    Schema(_pack, _unpack, lambda geometry, operands: gradient_layouts(geometry, *operands[1:]), Gradients._make),
+)

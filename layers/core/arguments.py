@@ -1,34 +1,12 @@
 """Argument checks that the operators share."""
 
-import functools
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
+import numpy as np
 import torch
-from torch.compiler import is_dynamo_compiling
 
-from tilegrad.layers.core import compat
-from tilegrad.triton_kernels.launch import MAX_PLANS
 from tilegrad.triton_kernels.layout import Ints
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def remembered(check: Function) -> Function:
-    """Caches a pure function of shapes and settings, so that a repeated call pays one look-up for all its checks."""
-    cached = functools.lru_cache(MAX_PLANS, typed=True)(check)
-
-    @functools.wraps(check)
-    def call(*arguments: Any) -> Any:
-        if not (is_dynamo_compiling() or compat.is_jit_tracing()):
-            try:
-                return cached(*arguments)
-            except TypeError:  # Symbolic sizes have no hash. A TypeError of the check's own is raised again below.
-                pass
-        return check(*arguments)
-
-    return cast(Function, call)
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -48,7 +26,10 @@ def check_beside(name: str, value: Any, other_name: str, other: torch.Tensor) ->
 
 
 def integer(name: str, value: Any) -> int:
+    """A trace holds sizes as 0-d tensors. They stay such, so that it follows them."""
     if type(value) is int or isinstance(value, torch.SymInt):
+        return cast(int, value)
+    if isinstance(value, torch.Tensor) and torch.jit.is_tracing() and value.dtype == torch.int64 and not value.dim():
         return cast(int, value)
     if not isinstance(value, bool):
         try:
@@ -63,6 +44,11 @@ def positive(name: str, value: Any) -> int:
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value}")
     return value
+
+
+def is_array(value: Any) -> bool:
+    """With at least one axis."""
+    return isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim > 0
 
 
 def sequence(name: str, values: Any) -> tuple[Any, ...]:
@@ -86,12 +72,6 @@ def shape_of(name: str, values: Any) -> Ints:
         if size < 0:
             raise ValueError(f"{name} must hold no negative size, got {shape}")
     return shape
-
-
-def axis_in(name: str, axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ValueError(f"{name} has {axis}, which is out of range for {rank} axes; allowed: {-rank} to {rank - 1}")
-    return axis % rank
 
 
 def is_channels_last_format(data_format: object) -> bool:

@@ -1,6 +1,11 @@
 """Every use of a private PyTorch name."""
 
-from typing import Any
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import torch
 from torch import _C
@@ -9,6 +14,12 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+__all__ = ["TorchDispatchMode", "suggest_memory_format", "tree_leaves", "tree_map_only"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+is_cudnn_enabled = _C._get_cudnn_enabled
 any_requires_grad = _C._any_requires_grad  # type: ignore[attr-defined]
 below_autograd = _C._AutoDispatchBelowAutograd
 is_jit_tracing = _C._is_tracing
@@ -27,6 +38,15 @@ def is_transforming() -> bool:
 def is_exporting() -> bool:
     """Not `torch.compiler.is_exporting()`: in torch 2.11 Dynamo takes that as true under `torch.compile` too."""
     return torch.compiler._is_exporting_flag
+
+
+def is_recording() -> bool:
+    """Whether a trace or an export is keeping this call, to be run on other sizes with no guard."""
+    return torch.jit.is_tracing() or is_exporting()
+
+
+def is_plain_type(value: Any) -> bool:
+    return type(value) in _PLAIN_TYPES
 
 
 def has_plain_types(operands: tuple[Any, ...]) -> bool:
@@ -50,7 +70,12 @@ def are_plain(operands: tuple[Any, ...]) -> bool:
                 return False
         elif isinstance(operand, torch.Tensor):
             return False
-    return not (is_transforming() or is_jit_tracing())
+    return not (_is_functorch_active() or forward_ad._current_level >= 0 or is_jit_tracing())
+
+
+def is_only_observed(operands: tuple[Any, ...]) -> bool:
+    """Ordinary tensors under a dispatch mode, such as a FLOP counter, which must see ATen calls."""
+    return dispatch_mode_count() > 0 and has_plain_types(operands) and not (is_transforming() or is_recording())
 
 
 def unshared(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -88,50 +113,70 @@ def repeatable_compiled_backward() -> Any:
     return config.patch(donated_buffer=False)  # type: ignore[attr-defined]
 
 
-class CallCounter(TorchDispatchMode):
-    """Lists the ATen calls inside the block that compute something, each with its arguments and results."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[str, Any]] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        results = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten.slice_backward.default:  # It hides a fill and a copy.
-            self.calls += [("zeros", results), ("copy_", (args[0], torch.empty_like(args[0])))]
-            return results
-        if not func.is_view and "empty" not in func.__name__ and "_unsafe_view" not in func.__name__:
-            self.calls.append((func.__name__, (args, results)))
-        return results
+def engine_wants_all() -> bool:
+    """True in a plain `backward()`, which names no inputs."""
+    return torch.autograd._is_checkpoint_valid()
 
 
-class Hollow(TorchDispatchMode):
-    """Gives CPU results their shapes and strides, and no values. Their memory is never touched, so it costs nothing.
+def open_checkpoints() -> list[tuple[Any, str]]:
+    """For each checkpoint that this thread is inside: an object, and its attribute that holds the function to rerun."""
+    is_in_a_function = not _C._is_fwd_grad_enabled()
+    if not is_in_a_function and not has_saved_tensor_hooks():
+        return []
+    from torch.utils import checkpoint
 
-    Meta tensors would have no autocast, and their convolutions would lose channels_last.
-    """
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
-        is_cheap = func.is_view or not tensors or torch.Tag.inplace_view in func.tags or "empty" in func.__name__
-        if is_cheap or not all(tensor.is_cpu for tensor in tensors) or torch.Tag.data_dependent_output in func.tags:
-            return func(*args, **(kwargs or {}))
-        metas = {id(tensor): _with_layout_of(tensor, "meta") for tensor in tensors}
-        originals = {id(metas[id(tensor)]): tensor for tensor in tensors}
-        meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda it: metas[id(it)], (args, kwargs or {}))
-        results = func(*meta_args, **(meta_kwargs | ({"device": "meta"} if "device" in meta_kwargs else {})))
-        if func.overloadpacket in (torch.ops.aten.convolution, torch.ops.aten.convolution_backward):
-            is_last = any(suggest_memory_format(it) == torch.channels_last for it in tensors[:3])
-            if is_last:
-                results = tree_map_only(torch.Tensor, _in_channels_last, results)
-        return tree_map_only(
-            torch.Tensor, lambda it: originals[id(it)] if id(it) in originals else _with_layout_of(it, "cpu"), results
-        )
+    found = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is checkpoint.CheckpointFunction.forward.__code__:
+            found.append((frame.f_locals["ctx"], "run_function"))
+        elif frame.f_globals is vars(checkpoint) and (steps := getattr(frame.f_locals.get("gen"), "gi_frame", None)):
+            found.append((steps.f_locals["new_frame"], "recompute_fn"))
+    return found
 
 
-def _with_layout_of(tensor: torch.Tensor, device: str) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+def constant_under_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
-def _in_channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(tensor, memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+def examples_of(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """What symbolic sizes are in the call that is being traced. It adds no guard."""
+    hints: list[Any] = [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+    if None in hints:
+        raise LookupError("a size depends on data")
+    return tuple(map(int, hints))
+
+
+def is_convolution_channels_last(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype, *settings: Any) -> bool:
+    """The format of PyTorch's own result, for stride, padding, dilation and groups. It depends on the backend."""
+    stride, padding, dilation, groups = settings
+    with torch.no_grad():
+        x, weight = (it if it.dtype == dtype else torch.empty_like(it, dtype=dtype) for it in (x, weight))
+    backend = _C._select_conv_backend(x, weight, None, stride, padding, dilation, False, (0, 0), groups)
+    return _C._conv_determine_backend_memory_format(x, weight, backend) == torch.channels_last
+
+
+def once_dynamo_is_imported(action: Callable[[], object]) -> None:
+    """Importing it takes a second, and programs that never compile should not pay that."""
+
+    def find_spec(name: str, *_: Any) -> Any:
+        if name != "torch._dynamo":
+            return None
+        sys.meta_path.remove(finder)
+        spec: Any = importlib.util.find_spec(name)
+        loader = spec.loader
+
+        def execute(module: Any) -> None:
+            module.__loader__ = spec.loader = loader
+            loader.exec_module(module)
+            action()
+
+        spec.loader = SimpleNamespace(create_module=loader.create_module, exec_module=execute)
+        return spec
+
+    finder: Any = SimpleNamespace(find_spec=find_spec)
+    if "torch._dynamo" in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, finder)

@@ -1,20 +1,26 @@
-"""The choice between a kernel and PyTorch, for tensors that a kernel could take."""
+"""Which backend a call runs under, and whether this machine can run kernels for it at all."""
 
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from tilegrad.layers.core import compat as torch_compat
 from tilegrad.triton_kernels import compat
 from tilegrad.triton_kernels.cards import host
-from tilegrad.triton_kernels.launch import LimitError, Needs, Plan, Planner, signature_of
+from tilegrad.triton_kernels.launch import clear_caches
 
 BACKENDS = ("auto", "triton", "torch")
 NO_GPU = "kernels need Triton and a CUDA tensor"
-NOT_FASTER = "no kernel is known to be faster"
+
+
+class KernelsUnavailable(RuntimeWarning):
+    """This machine has a GPU and cannot run Triton's kernels on it, so "auto" uses PyTorch."""
 
 
 class Route(NamedTuple):
@@ -33,6 +39,7 @@ def _route(name: str, source: str) -> Route:
 class _State(threading.local):  # A ContextVar would break `fullgraph=True` in torch 2.11.
     def __init__(self, route: Route) -> None:
         self.route = route
+        self.blocks: tuple[tuple[Route, list[Any]], ...] = ()  # each open `backend`, with the checkpoints round it
 
 
 state = _State(_route(os.environ.get("TILEGRAD_BACKEND", "").strip().lower() or "auto", "TILEGRAD_BACKEND"))
@@ -41,97 +48,94 @@ state = _State(_route(os.environ.get("TILEGRAD_BACKEND", "").strip().lower() or 
 @contextlib.contextmanager
 def _using(route: Route) -> Iterator[None]:
     previous, state.route = state.route, route
+    if not is_dynamo_compiling():
+        state.blocks = (*state.blocks, (route, [owner for owner, _ in torch_compat.open_checkpoints()]))
     try:
         yield
     finally:
         state.route = previous
+        if not is_dynamo_compiling():
+            state.blocks = state.blocks[:-1]
 
 
 def backend(name: str) -> contextlib.AbstractContextManager[None]:
-    """Selects "auto", "triton" or "torch" for this thread's calls inside the block, and for their backward passes."""
+    """Selects what runs this thread's calls inside the block, their backward passes, and their reruns by a checkpoint.
+
+    Args:
+        name: "auto" for kernels where they are expected to be faster, "triton" for kernels wherever there is one, or
+            "torch" for none.
+
+    Example:
+        >>> with backend("torch"):
+        ...     loss = model(x).sum()
+    """
     return _using(_route(name, "backend"))
 
 
-class Decision(NamedTuple):
-    """One choice of route, with what it takes to repeat the call."""
+class _Rerun(NamedTuple):
+    """A checkpointed function, with the backend that it first ran under."""
 
-    planner: Planner
-    with_torch: Callable[..., tuple[Any, ...]]
-    attrs: Hashable
-    needs: Needs
-    operands: tuple[Any, ...]
-    plan: Plan | None  # None if PyTorch ran
-    reason: str
+    route: Route
+    function: Callable[..., Any]
 
-
-_observers: list[Callable[[Decision], None]] = []
+    def __call__(self, *arguments: Any) -> Any:
+        with _using(self.route):
+            return self.function(*arguments)
 
 
-@contextlib.contextmanager
-def observe(observer: Callable[[Decision], None]) -> Iterator[None]:
-    """Reports every decision that any thread makes inside the block."""
-    _observers.append(observer)
-    try:
-        yield
-    finally:
-        _observers.remove(observer)
+def current() -> Route:
+    """The route of an eager call. A checkpoint would rerun the call after its `backend` block has ended."""
+    if state.blocks:
+        for owner, name in torch_compat.open_checkpoints():
+            outside = [route for route, around in state.blocks if owner not in around]
+            if outside and not isinstance(function := getattr(owner, name), _Rerun):
+                setattr(owner, name, _Rerun(outside[-1], function))
+    return state.route
 
 
-def on_gpu(tensor: torch.Tensor) -> bool:
-    return compat.HAS_TRITON if tensor.is_cuda else host.stand_in is not None and host.stand_in.as_gpu
+def on_gpu(device: torch.device) -> bool:
+    return compat.HAS_TRITON if device.type == "cuda" else host.stand_in is not None and host.stand_in.as_gpu
 
 
-def can_force_kernels(tensor: torch.Tensor) -> bool:
-    return on_gpu(tensor) or (tensor.is_cpu and (compat.INTERPRETING or host.stand_in is not None))
+def can_force_kernels(device: torch.device) -> bool:
+    return on_gpu(device) or (device.type == "cpu" and (compat.INTERPRETING or host.stand_in is not None))
+
+
+def may_run_kernels(backend: str, device: torch.device) -> bool:
+    return can_force_kernels(device) if backend == "triton" else backend == "auto" and on_gpu(device)
 
 
 def is_capturing() -> bool:
     """A CUDA graph replays without the host, so while one is captured no layer steps aside."""
-    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def why_torch(backend: str, tensor: torch.Tensor) -> str | None:
-    """Why no plan is even made for a tensor; None if one is."""
+_troubles: list[str] = []
+
+
+def give_up_on_kernels(cause: str) -> None:
+    """From now on "auto" means PyTorch."""
+    if not _troubles:
+        _troubles.append(f"kernels cannot run on this machine: {cause}")
+        clear_caches()
+        warnings.warn(f"tilegrad uses PyTorch, because {_troubles[0]}", KernelsUnavailable, stacklevel=2)
+
+
+def why_torch(backend: str, device: torch.device) -> str | None:
+    """Why no plan is even made for a device; None if one is."""
     if backend == "torch":
         return 'the backend is "torch"'
-    if on_gpu(tensor):
-        return None
     if backend == "auto":
-        return NO_GPU
+        if on_gpu(device) and compat.missing_sources:
+            give_up_on_kernels(compat.missing_sources[0])
+        return NO_GPU if not on_gpu(device) else _troubles[0] if _troubles else None
     if not compat.HAS_TRITON:
         raise RuntimeError('backend "triton" needs Triton, which is not installed')
-    if not can_force_kernels(tensor):
+    if compat.missing_sources:
+        raise RuntimeError(f'backend "triton" cannot run: {compat.missing_sources[0]}')
+    if not can_force_kernels(device):
         raise RuntimeError(
-            f'backend "triton" got a tensor on {tensor.device}. It needs CUDA tensors or, for CPU tensors, '
+            f'backend "triton" got a tensor on {device}. It needs CUDA tensors or, for CPU tensors, '
             "`tilegrad.harness.emulated` or TRITON_INTERPRET=1 in the environment before Triton is imported"
         )
     return None
-
-
-def judge(backend: str, plan: Plan) -> tuple[Plan | None, str]:
-    """The plan if it is to run, or None for PyTorch, and why."""
-    if backend == "triton":
-        if plan.refusal:
-            raise LimitError(plan.refusal)
-        return plan, 'the backend is "triton"'
-    return (plan, "the kernel is expected to be faster") if plan.saved_us > 0 else (None, plan.refusal or NOT_FASTER)
-
-
-def select(
-    planner: Planner,
-    with_torch: Callable[..., tuple[Any, ...]],
-    backend: str,
-    attrs: Hashable,
-    needs: Needs,
-    operands: tuple[Any, ...],
-) -> Plan | None:
-    """The plan to run, or None if PyTorch is to compute the result."""
-    for tensor in operands:
-        if isinstance(tensor, torch.Tensor):
-            break
-    plan, reason = None, why_torch(backend, tensor)
-    if reason is None:
-        plan, reason = judge(backend, planner.cached(attrs, needs, signature_of(operands)))
-    for observer in _observers:
-        observer(Decision(planner, with_torch, attrs, needs, operands, plan, reason))
-    return plan

@@ -3,13 +3,18 @@
 import torch
 from torch import Tensor, nn
 
-from tilegrad.layers.core import scripted
 from tilegrad.layers.core.arguments import integer
+from tilegrad.layers.division import formulas
 from tilegrad.layers.division.functions import check_rounding_mode, divide
 
 
 class Divide(nn.Module):
-    """Divides its first input by its second; see `functional.divide`."""
+    """Divides its first input by its second; see `functional.divide`.
+
+    Example:
+        >>> Divide()(torch.tensor([6.0]), torch.tensor([2.0]))
+        tensor([3.])
+    """
 
     rounding_mode: str | None
 
@@ -20,8 +25,7 @@ class Divide(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         if torch.jit.is_scripting():
-            x, y = scripted.align(x, y, self.axis), scripted.align(y, x, self.axis)
-            return torch.div(x, y, rounding_mode=self.rounding_mode)
+            return formulas.divide(x, y, self.axis, self.rounding_mode)
         else:
             return divide(x, y, axis=self.axis, rounding_mode=self.rounding_mode)
 

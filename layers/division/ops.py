@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegrad.layers.core.operator import ONE, Operator, Results, spread, wanted, worth_computing
+from tilegrad.layers.core import compat
+from tilegrad.layers.core.decision import Results
+from tilegrad.layers.core.operator import THE_RESULT, Operator, spread, wanted
 from tilegrad.layers.core.routing import Route
+from tilegrad.layers.division import formulas
+from tilegrad.layers.division.wide_range import divisor_gradient
 from tilegrad.triton_kernels.division import planning
-from tilegrad.triton_kernels.division.planning import Division
+from tilegrad.triton_kernels.division.planning import Division, Terms
 from tilegrad.triton_kernels.launch import Needs
 from tilegrad.triton_kernels.layout import with_item
-from tilegrad.triton_kernels.primitives import accumulator
 
 Divider = Callable[[Any, Any], Tensor]
 
@@ -21,18 +24,18 @@ def _as(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if isinstance(value, Tensor) and value.dtype != dtype else value
 
 
-def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Tensor:
-    """`torch.div` on operands of one dtype, either of which may be a number. Integers truncate by default."""
+def _beside(value: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A number as a 0-d tensor. PyTorch multiplies by a rounded reciprocal if it divides one, or on CUDA by one."""
+    if isinstance(value, Tensor):
+        return value
+    return like.new_ones((), dtype=dtype) * value if dtype.is_floating_point else like.new_full((), value, dtype=dtype)
+
+
+def _divide(x: Any, y: Any) -> Tensor:
+    """`torch.div` on operands of one dtype, either of which may be a number. Integers truncate."""
     like = x if isinstance(x, Tensor) else y
-    if not isinstance(x, Tensor):  # `x / y` would multiply by a rounded reciprocal.
-        x = like.new_ones(()) * x if like.is_floating_point() else like.new_full((), x)
-    if like.dtype.is_floating_point:
-        return torch.div(x, y) if rounding_mode is None else torch.div(x, y, rounding_mode=rounding_mode)
-    if like.dtype in (torch.uint16, torch.uint32, torch.uint64):
-        return _divide_unsigned(x.long(), y.long() if isinstance(y, Tensor) else x.new_full((), y).long()).to(
-            like.dtype
-        )
-    return torch.div(x, y, rounding_mode=rounding_mode or "trunc")
+    x, y = _beside(x, like, like.dtype), _beside(y, like, like.dtype)
+    return x / y if like.is_floating_point() else torch.div(x, y, rounding_mode="trunc")
 
 
 def _divide_unsigned(x: Tensor, y: Tensor) -> Tensor:
@@ -43,17 +46,18 @@ def _divide_unsigned(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _widened(division: Division, operands: Sequence[Any]) -> list[Any]:
-    return [_as(operand, accumulator(division.dtypes[0])) for operand in operands]
+    return [_as(operand, division.computed_in()) for operand in operands]
 
 
 def _finished(division: Division, needs: Needs, terms: Sequence[Any]) -> Results:
     """Sums or expands each needed term to its result's shape, and rounds it."""
     results = []
     for need, term, shape, dtype in zip(needs, terms, division.shapes, division.dtypes, strict=True):
-        if need and term.shape != division.shapes[0] != shape:
-            term = term.expand(division.shapes[0])
-        if need and term.shape != shape:
-            term = term.sum_to_size(shape) if shape != division.shapes[0] else term.expand(shape).clone()
+        # Sizes that are equal in a recording may not be when it is run.
+        if need and (compat.is_recording() or shape != division.shapes.out):
+            term = term.expand(division.shapes.out).sum_to_size(shape)
+        elif need and term.shape != shape:
+            term = term.expand(shape).clone()
         results.append(_as(term, dtype) if need else None)
     return tuple(results)
 
@@ -71,71 +75,86 @@ def _saved(ctx: Any) -> Sequence[Any]:
     return ctx.saved_tensors if ctx.number is None else with_item(ctx.saved_tensors, *ctx.number)
 
 
-class Divide(Operator):
+class Quotient(Operator):
     planner = planning.plan_quotient
 
-    def formula(self, division: Division, needs: Needs, x: Any, y: Any) -> Results:  # type: ignore[override]
-        dtype, mode = division.dtypes[0], division.rounding_mode
-        x, y = _widened(division, (x, y))
-        if mode == "trunc" and dtype.is_floating_point and isinstance(y, Tensor):
-            return (_divide(x, y).to(dtype).trunc(),)  # torch.div rounds a quotient of tensors to their dtype first.
-        return (_as(_divide(x, y, mode), dtype),)
+    def formula(self, division: Division, needs: Needs, x: Any, y: Any) -> Results:
+        like, is_by_number, dtype = x if isinstance(x, Tensor) else y, not isinstance(y, Tensor), division.dtypes.out
+        x, y = _beside(x, like, division.computed_in()), _beside(y, like, division.computed_in())
+        if dtype in (torch.uint16, torch.uint32, torch.uint64):
+            return (_divide_unsigned(x.to(dtype).long(), y.to(dtype).long()).to(dtype),)
+        return (formulas.quotient(x, y, dtype, division.rounding_mode, is_by_number),)
 
-    def with_torch(self, division: Division, needs: Needs, x: Any, y: Any) -> Results:  # type: ignore[override]
-        if division.is_uniform() and isinstance(x, Tensor) and isinstance(y, Tensor):
-            return (x / y,)  # ATen widens and rounds once by itself.
+    def with_torch(self, division: Division, needs: Needs, x: Any, y: Any) -> Results:
+        if _atens_quotient_is_right(division, x, y):
+            return (x / y,)
         return self.formula(division, needs, x, y)
 
-    def save(self, ctx: Any, x: Any, y: Any) -> None:  # type: ignore[override]
+    def save(self, ctx: Any, operands: tuple[Any, ...], results: Results) -> None:
         """What ATen saves, in its order. Saving the quotient would forbid editing it in place."""
         if ctx.attrs.rounding_mode is None:
-            _save(ctx, y, x if ctx.needs_input_grad[2] else None)
+            x, y = operands
+            _save(ctx, y, x if ctx.needs_input_grad[-1] else None)
 
-    def backward(self, ctx: Any, grad: Tensor) -> Results:  # type: ignore[override]
-        division, needs = ctx.attrs, worth_computing(ctx, grad)
+    def backward(self, ctx: Any, grad: Tensor) -> Results:
+        division, needs = ctx.attrs, Terms(False, *wanted(ctx))
         if division.rounding_mode is not None:
-            layouts = zip(needs, division.shapes[1:], division.dtypes[1:], strict=True)
-            return tuple([grad.new_zeros(shape, dtype=dtype) if need else None for need, shape, dtype in layouts])
+            layouts = zip(needs, division.shapes, division.dtypes, strict=True)
+            return tuple([grad.new_zeros(shape, dtype=dtype) if need else None for need, shape, dtype in layouts])[1:]
         y, x = _saved(ctx)
-        return GRADIENTS(ctx.route, division, (False, *needs), grad, x if needs[1] else None, y)[1:]
+        return QUOTIENT_GRADIENTS(ctx.route, division, needs, grad, x if needs.y else None, y)[1:]
 
 
-class Gradients(Operator):
+def _atens_quotient_is_right(division: Division, x: Any, y: Any) -> bool:
+    """ATen widens and rounds once by itself; on a CPU, for a number too."""
+    if not isinstance(x, Tensor) or division.rounding_mode is not None or division.is_wide:
+        return False
+    return x.dtype == division.dtypes.out and (y.dtype == x.dtype if isinstance(y, Tensor) else x.is_cpu)
+
+
+class QuotientGradients(Operator):
     planner = planning.plan_gradients
 
-    def formula(self, division: Division, needs: Needs, *operands: Any) -> Results:  # type: ignore[override]
+    def formula(self, division: Division, needs: Terms, *operands: Any) -> Results:
+        """In PyTorch's order, which is in range wherever PyTorch's result is."""
         grad, x, y = _widened(division, operands)
-        dx = _divide(grad, y)
-        return _finished(division, needs, (None, dx, -dx * _divide(x, y) if needs[2] else None))
+        terms = Terms(
+            None, _divide(grad, y) if needs.x else None, -grad * _divide(_divide(x, y), y) if needs.y else None
+        )
+        return _finished(division, needs, terms)
 
-    def with_torch(self, division: Division, needs: Needs, *operands: Any) -> Results:  # type: ignore[override]
-        """dy is computed in float64, where y * y is exact and no factor can leave the range."""
-        if not needs[2] or division.fits_accumulator() or operands[0].is_mps:
-            return self.formula(division, needs, *operands)
-        grad, x, y = _widened(division, operands)
-        dx = _divide(grad, y)
-        dy = _divide(_as(x, torch.float64), y.double().square().neg_()) * grad
-        return _finished(division, needs, (None, dx, dy))
+    def with_torch(self, division: Division, needs: Terms, grad: Tensor, x: Any, y: Any) -> Results:
+        if grad.is_mps:  # It has no float64.
+            return self.formula(division, needs, grad, x, y)
+        dx = dy = None
+        if needs.x and division.shapes.x == grad.shape and _atens_quotient_is_right(division, grad, y):
+            dx = _as(grad / y, division.dtypes.x)
+        elif needs.x:
+            dx = Terms(*self.formula(division, Terms(x=True), grad, None, y)).x
+        if needs.y and division.computed_in() == torch.float64:
+            dy = Terms(*self.formula(division, Terms(y=True), grad, x, y)).y
+        elif needs.y:
+            dy = divisor_gradient(grad, _beside(x, grad, torch.float64), y)
+        return Terms(None, dx, dy)
 
-    def save(self, ctx: Any, *operands: Any) -> None:
+    def save(self, ctx: Any, operands: tuple[Any, ...], results: Results) -> None:
         _save(ctx, *operands)
 
-    def backward(self, ctx: Any, _: None, ddx: Tensor | None, ddy: Tensor | None) -> Results:  # type: ignore[override]
+    def backward(self, ctx: Any, _: None, ddx: Tensor | None, ddy: Tensor | None) -> Results:
         needs_grad, needs_x, needs_y = wanted(ctx)
-        needs = needs_grad, needs_x and ddy is not None, needs_y
+        needs = Terms(needs_grad, needs_x and ddy is not None, needs_y)
         return SECOND_GRADIENTS(ctx.route, ctx.attrs, needs, *_saved(ctx), ddx, ddy) if any(needs) else (None,) * 3
 
 
 class Recomputed(Operator):
     """An operator that is differentiated by running its `terms` again on bound divisions."""
 
-    def terms(self, divide: Divider, *operands: Any) -> Sequence[Any]:
-        raise NotImplementedError
+    terms: Callable[..., Sequence[Any]]  # from a `Divider` and the operands
 
-    def formula(self, division: Division, needs: Needs, *operands: Any) -> Results:  # type: ignore[override]
+    def formula(self, division: Division, needs: Needs, *operands: Any) -> Results:
         return _finished(division, needs, self.terms(_divide, *_widened(division, operands)))
 
-    def save(self, ctx: Any, *operands: Any) -> None:
+    def save(self, ctx: Any, operands: tuple[Any, ...], results: Results) -> None:
         _save(ctx, *operands)
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> Results:
@@ -160,8 +179,8 @@ def _bound_divider(route: Route) -> Divider:
     def divide(x: Any, y: Any) -> Tensor:
         x_shape, y_shape = (tuple(value.shape) if isinstance(value, Tensor) else () for value in (x, y))
         dtype = (x if isinstance(x, Tensor) else y).dtype
-        shapes = tuple(torch.broadcast_shapes(x_shape, y_shape)), x_shape, y_shape
-        return DIVIDE(route, Division(shapes, (dtype,) * 3), ONE, x, y)[0]
+        shapes = Terms(tuple(torch.broadcast_shapes(x_shape, y_shape)), x_shape, y_shape)
+        return QUOTIENT(route, Division(shapes, Terms(dtype, dtype, dtype)), THE_RESULT, x, y)[0]
 
     return divide
 
@@ -169,27 +188,30 @@ def _bound_divider(route: Route) -> Divider:
 class SecondGradients(Recomputed):
     planner = planning.plan_second_gradients
 
-    def terms(self, divide: Divider, grad: Tensor, x: Any, y: Any, ddx: Any, ddy: Any) -> Sequence[Any]:  # type: ignore[override]
-        dx = divide(grad, y)
-        if ddy is None:
-            for_grad = divide(ddx, y)
-            return for_grad, None, -dx * for_grad
-        moved = divide(x, y) * ddy
-        change = -moved if ddx is None else ddx - moved
-        return divide(change, y), -dx * divide(ddy, y), dx * divide(moved - change, y)
+    def terms(self, divide: Divider, grad: Tensor, x: Any, y: Any, ddx: Any, ddy: Any) -> Sequence[Any]:
+        """In the order of the kernel, which is PyTorch's."""
+        for_grad = for_x = for_y = None
+        if ddx is not None:
+            for_grad, for_y = divide(ddx, y), -ddx * divide(divide(grad, y), y)
+        if ddy is not None:
+            slope, pushed = divide(divide(x, y), y), grad * ddy
+            pushed_once = divide(pushed, y)
+            curve, for_x = pushed * divide(slope, y) + pushed_once * slope, -divide(pushed_once, y)
+            for_grad, for_y = (-ddy * slope, curve) if ddx is None else (for_grad - ddy * slope, for_y + curve)
+        return for_grad, for_x, for_y
 
 
 class RawGradients(Recomputed):
     planner = planning.plan_raw_gradients
 
-    def terms(self, divide: Divider, grad: Tensor, out: Tensor, y: Tensor) -> Sequence[Any]:  # type: ignore[override]
+    def terms(self, divide: Divider, grad: Tensor, out: Tensor, y: Tensor) -> Sequence[Any]:
         return None, divide(grad, y), -grad * divide(out, y) if y.is_floating_point() else divide(-grad * out, y)
 
 
 class RawSecondGradients(Recomputed):
     planner = planning.plan_raw_second_gradients
 
-    def terms(self, divide: Divider, dx: Tensor, out: Tensor, y: Tensor, ddx: Any, ddy: Any) -> Sequence[Any]:  # type: ignore[override]
+    def terms(self, divide: Divider, dx: Tensor, out: Tensor, y: Tensor, ddx: Any, ddy: Any) -> Sequence[Any]:
         if ddy is None and ddx is None:
             return [torch.zeros_like(out) for _ in range(3)]
         if ddy is None:
@@ -198,5 +220,5 @@ class RawSecondGradients(Recomputed):
         return divide(change, y), -dx * ddy, -change * divide(dx, y)
 
 
-DIVIDE, GRADIENTS, SECOND_GRADIENTS = Divide(), Gradients(), SecondGradients()
+QUOTIENT, QUOTIENT_GRADIENTS, SECOND_GRADIENTS = Quotient(), QuotientGradients(), SecondGradients()
 RAW_GRADIENTS, RAW_SECOND_GRADIENTS = RawGradients(), RawSecondGradients()

@@ -1,95 +1,146 @@
 """The shuffles as `nn.Module`s."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from tilegrad.layers.core import routing, scripted
 from tilegrad.layers.core.arguments import is_channels_last_format, positive
-from tilegrad.layers.shuffle.functions import cat_shuffle, channel_shuffle, pixel_shuffle, pixel_unshuffle
+from tilegrad.layers.core.entrance import Offer, Way
+from tilegrad.layers.core.routing import Route
+from tilegrad.layers.core.savings import HostCost, Savings
+from tilegrad.layers.shuffle import formulas
+from tilegrad.layers.shuffle.functions import cat_shuffle, shuffle, shuffle_way
+from tilegrad.layers.shuffle.ops import savings_of
+from tilegrad.triton_kernels.layout import layout_of
 
-# A Python autograd node costs more host time than ATen's. Shuffling fewer elements cannot save that on the device.
-MIN_SHUFFLED_ELEMENTS = 2**23
+
+def _stock_way(x: Tensor, factor: int, pixels: bool, inverse: bool) -> Way:
+    """PyTorch's shuffles keep channels_last on a CPU only."""
+    way = shuffle_way(x, factor, "NCHW", pixels, inverse)
+    if not x.numel():
+        raise ValueError("PyTorch has its own rules for empty tensors")
+    if not x.is_cpu and not pixels:
+        try:
+            x.detach().view(x.shape[0], x.shape[1], -1)
+        except RuntimeError:
+            raise ValueError("PyTorch refuses maps that it cannot view as flat") from None
+    return way._replace(attrs=way.attrs._replace(contiguous=not x.is_cpu or (pixels and x.dim() != 4)))
+
+
+def weigh(route: Route, attrs: Any, *tensors: Tensor) -> Savings:
+    return savings_of(route, attrs, [layout_of(tensor) for tensor in tensors], tensors[0].device)
+
+
+_offer = Offer(_stock_way, weigh, HostCost(10, 60))
 
 
 class _Shuffle(nn.Module):
     """What the three layers that replace one of PyTorch's shuffles add to it."""
 
     data_format = "NCHW"
-    may_step_aside = False  # `convert` sets it.
+    converted = may_step_aside = False  # `convert` sets them.
 
     def _set_format(self, data_format: str) -> None:
         is_channels_last_format(data_format)
         self.data_format = data_format
 
     @torch.jit.unused
-    def steps_aside(self, x: Tensor) -> bool:
-        """Whether a converted layer leaves this input to PyTorch. Neither route saves a tensor."""
-        if not self.may_step_aside or routing.state.route.backend != "auto":
-            return False
-        if torch.compiler.is_compiling() or not routing.on_gpu(x):
-            return True
-        return x.numel() < MIN_SHUFFLED_ELEMENTS and not routing.is_capturing()
+    def _shuffle(self, x: Tensor, factor: int, pixels: bool, inverse: bool) -> Tensor | None:
+        """None where PyTorch's layer is to run. Inductor fuses that as well as it would the formula."""
+        if not self.converted:
+            is_proxy = isinstance(x, torch.fx.Proxy) and self.data_format == "NCHW"
+            return None if is_proxy else shuffle((factor, self.data_format, pixels, inverse), x)[0]
+        results = None if is_dynamo_compiling() else _offer.take(self.may_step_aside, (factor, pixels, inverse), x)
+        return None if results is None else results[0]
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.data_format == "NCHW" else f", data_format={self.data_format!r}")
 
 
 class ChannelShuffle(_Shuffle, nn.ChannelShuffle):
-    """`nn.ChannelShuffle`, also for channels on the last axis."""
+    """`nn.ChannelShuffle`, also for channels on the last axis; see `functional.channel_shuffle`.
 
-    __constants__ = ["groups", "data_format"]  # noqa: RUF012
+    Example:
+        >>> ChannelShuffle(2)(torch.rand(1, 4, 3, 3)).shape
+        torch.Size([1, 4, 3, 3])
+    """
+
+    __constants__ = ["groups", "data_format", "converted"]  # noqa: RUF012
 
     def __init__(self, groups: int, *, data_format: str = "NCHW") -> None:
         nn.ChannelShuffle.__init__(self, positive("groups", groups))
         self._set_format(data_format)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
-            return scripted.channel_shuffle(input, self.groups, self.data_format == "NHWC")
-        elif self.steps_aside(input):
-            return nn.ChannelShuffle.forward(self, input)
-        else:
-            return channel_shuffle(input, self.groups, self.data_format)
+        if not torch.jit.is_scripting():
+            out = self._shuffle(input, self.groups, False, False)
+            if out is not None:
+                return out
+        elif not self.converted:
+            formulas.check_channel_shuffle("x", list(input.shape), self.groups, self.data_format == "NHWC")
+            return formulas.channel_shuffle(input, self.groups, self.data_format == "NHWC")
+        return nn.functional.channel_shuffle(input, self.groups)
 
 
 class PixelShuffle(_Shuffle, nn.PixelShuffle):
-    """`nn.PixelShuffle`, also for channels on the last axis."""
+    """`nn.PixelShuffle`, also for channels on the last axis; see `functional.pixel_shuffle`.
 
-    __constants__ = ["upscale_factor", "data_format"]  # noqa: RUF012
+    Example:
+        >>> PixelShuffle(2)(torch.rand(1, 8, 3, 3)).shape
+        torch.Size([1, 2, 6, 6])
+    """
+
+    __constants__ = ["upscale_factor", "data_format", "converted"]  # noqa: RUF012
 
     def __init__(self, upscale_factor: int, *, data_format: str = "NCHW") -> None:
         nn.PixelShuffle.__init__(self, positive("upscale_factor", upscale_factor))
         self._set_format(data_format)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
-            return scripted.pixel_shuffle(input, self.upscale_factor, self.data_format == "NHWC", False)
-        elif self.steps_aside(input):
-            return nn.PixelShuffle.forward(self, input)
-        else:
-            return pixel_shuffle(input, self.upscale_factor, self.data_format)
+        if not torch.jit.is_scripting():
+            out = self._shuffle(input, self.upscale_factor, True, False)
+            if out is not None:
+                return out
+        elif not self.converted:
+            formulas.check_pixel_shuffle(list(input.shape), self.upscale_factor, self.data_format == "NHWC", False)
+            return formulas.pixel_shuffle(input, self.upscale_factor, self.data_format == "NHWC", False)
+        return nn.functional.pixel_shuffle(input, self.upscale_factor)
 
 
 class PixelUnshuffle(_Shuffle, nn.PixelUnshuffle):
-    """`nn.PixelUnshuffle`, also for channels on the last axis."""
+    """`nn.PixelUnshuffle`, also for channels on the last axis; see `functional.pixel_unshuffle`.
 
-    __constants__ = ["downscale_factor", "data_format"]  # noqa: RUF012
+    Example:
+        >>> PixelUnshuffle(2)(torch.rand(1, 2, 6, 6)).shape
+        torch.Size([1, 8, 3, 3])
+    """
+
+    __constants__ = ["downscale_factor", "data_format", "converted"]  # noqa: RUF012
 
     def __init__(self, downscale_factor: int, *, data_format: str = "NCHW") -> None:
         nn.PixelUnshuffle.__init__(self, positive("downscale_factor", downscale_factor))
         self._set_format(data_format)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
-            return scripted.pixel_shuffle(input, self.downscale_factor, self.data_format == "NHWC", True)
-        elif self.steps_aside(input):
-            return nn.PixelUnshuffle.forward(self, input)
-        else:
-            return pixel_unshuffle(input, self.downscale_factor, self.data_format)
+        if not torch.jit.is_scripting():
+            out = self._shuffle(input, self.downscale_factor, True, True)
+            if out is not None:
+                return out
+        elif not self.converted:
+            formulas.check_pixel_shuffle(list(input.shape), self.downscale_factor, self.data_format == "NHWC", True)
+            return formulas.pixel_shuffle(input, self.downscale_factor, self.data_format == "NHWC", True)
+        return nn.functional.pixel_unshuffle(input, self.downscale_factor)
 
 
 class CatShuffle(nn.Module):
-    """Concatenates a list of tensors along their channels and shuffles them; see `functional.cat_shuffle`."""
+    """Concatenates a list of tensors along their channels and shuffles them; see `functional.cat_shuffle`.
+
+    Example:
+        >>> CatShuffle()([torch.rand(1, 2, 3, 3), torch.rand(1, 2, 3, 3)]).shape
+        torch.Size([1, 4, 3, 3])
+    """
 
     __constants__ = ["chunks", "data_format"]  # noqa: RUF012
 
@@ -102,12 +153,14 @@ class CatShuffle(nn.Module):
     # TorchScript infers the result's type only if none is given.
     def forward(self, tensors: list[Tensor]):  # type: ignore[no-untyped-def]
         if torch.jit.is_scripting():
-            axis = -1 if self.data_format == "NHWC" else 1
-            whole = scripted.channel_shuffle(torch.cat(tensors, axis), len(tensors), axis == -1)
+            channels_last = self.data_format == "NHWC"
+            channels = formulas.checked_channels([list(it.shape) for it in tensors], self.chunks, channels_last)
+            sizes = [sum(channels) // self.chunks] * self.chunks
+            parts = formulas.cat_shuffle(tensors, len(tensors), sizes, channels_last, False)
             if self._parts is None:
-                return whole
+                return parts[0]
             else:
-                return [part.clone() for part in whole.chunk(self.chunks, axis)]
+                return parts
         else:
             return cat_shuffle(tensors, self.chunks, self.data_format)
 

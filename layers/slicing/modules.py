@@ -6,14 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilegrad.layers.core import scripted
 from tilegrad.layers.core.arguments import integer, integers
-from tilegrad.layers.slicing.functions import take_slice, take_slices
-from tilegrad.layers.slicing.windows import bounds_of, indices_of
+from tilegrad.layers.slicing import formulas, functions
+from tilegrad.layers.slicing.windows import bounds_of, check_view_of, indices_of
 
 
 class Slice(nn.Module):
-    """One window of its input; see `functional.slice`."""
+    """One window of its input; see `functional.slice`.
+
+    Example:
+        >>> Slice(axes=[1], starts=[0], ends=[2])(torch.rand(3, 4)).shape
+        torch.Size([3, 2])
+    """
 
     _script: list[tuple[int, int, int, int, int]]
     decrease_axes: list[int]
@@ -29,15 +33,16 @@ class Slice(nn.Module):
         view: bool = False,
     ) -> None:
         super().__init__()
-        self._bounds = bounds_of(axes, starts, ends, steps)
+        self._bounds = bounds_of(axes, starts, ends, steps, view)
         self.decrease_axes, self.view = list(integers("decrease_axes", decrease_axes)), bool(view)
-        self._script = [scripted.slice_step(*bound) for bound in self._bounds]
+        self._script = [formulas.slice_step(*bound) for bound in self._bounds]
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
-            return scripted.one_window(x, self._script, self.decrease_axes, self.view)
+            return formulas.one_window(x, self._script, self.decrease_axes, self.view)
         else:
-            return take_slice(x, self._bounds, tuple(self.decrease_axes), self.view)
+            window = tuple(zip(*self._bounds, strict=True)) if self._bounds else ((),) * 4
+            return functions.slice(x, *window, decrease_axes=self.decrease_axes, view=self.view)
 
     def extra_repr(self) -> str:
         window = ", ".join(f"axis {axis}: {start}:{end}:{step}" for axis, start, end, step in self._bounds)
@@ -45,7 +50,12 @@ class Slice(nn.Module):
 
 
 class Slices(nn.Module):
-    """Many windows of its input, with one backward pass; see `functional.slices`."""
+    """Many windows of its input, with one backward pass; see `functional.slices`.
+
+    Example:
+        >>> Slices([np.s_[:, ::2], np.s_[:, 1::2]], cat_dim=0)(torch.rand(3, 4)).shape
+        torch.Size([6, 2])
+    """
 
     _script: list[list[tuple[int, int, int, int, int]]]
 
@@ -53,17 +63,18 @@ class Slices(nn.Module):
         super().__init__()
         self._indices, self.view = indices_of(indices), bool(view)
         self.cat_dim = None if cat_dim is None else integer("cat_dim", cat_dim)
-        self._script = [scripted.steps_of(index) for index in self._indices]
+        check_view_of(self._indices, self.cat_dim, self.view)
+        self._script = [formulas.steps_of(index) for index in self._indices]
 
     # TorchScript infers the result's type only if none is given.
     def forward(self, x: Tensor):  # type: ignore[no-untyped-def]
         if torch.jit.is_scripting():
             if self.cat_dim is None:
-                return [scripted.index(x, steps, self.view) for steps in self._script]
+                return formulas.many_windows(x, self._script, self.view)
             else:
-                return scripted.joined_windows(x, self._script, self.cat_dim)
+                return torch.cat(formulas.many_windows(x, self._script, True), self.cat_dim)
         else:
-            return take_slices(x, self._indices, self.cat_dim, self.view)
+            return functions.take_slices(x, self._indices, self.cat_dim, self.view)
 
     def extra_repr(self) -> str:
         return f"{len(self._indices)} windows, cat_dim={self.cat_dim}, view={self.view}"

@@ -1,122 +1,141 @@
-"""The slicing operators."""
+"""Taking windows, scattering their gradients and replacing one, as operators on windows that fit one shape."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilegrad.layers.core.operator import ONE, Operator, Results, allocate, present, wanted
+from tilegrad.layers.core import routing
+from tilegrad.layers.core.decision import Decision, Memo, Results
+from tilegrad.layers.core.operator import THE_RESULT, Operator, allocate, present, wanted
 from tilegrad.layers.core.routing import Route
-from tilegrad.triton_kernels.launch import Needs
-from tilegrad.triton_kernels.layout import Ints, with_item
-from tilegrad.triton_kernels.primitives import accumulator
+from tilegrad.layers.slicing import formulas
+from tilegrad.layers.slicing.formulas import NEW, SELECT, SLICE, Step
+from tilegrad.triton_kernels.launch import Needs, Signature, device_of
+from tilegrad.triton_kernels.layout import Ints
 from tilegrad.triton_kernels.slicing import NEW_AXIS, Window, Windows, plan_replace, plan_scatter, plan_take
 
-aten = torch.ops.aten
+# Planning costs milliseconds. So beyond the first few on one shape, windows get a plan only when they come again soon.
+FREE_PLANS = 8
+RECENT_WINDOWS = 64
 
 
-def _cuts(window: Window, shape: Ints) -> list[tuple[int, int, int, int]]:
-    """Axis, start, end and positive step, for the axes that a window does not cover."""
+def _cuts(window: Window, shape: Ints) -> list[Step]:
+    """The steps to a view of the window that keeps every axis, each in ascending order."""
     spans = [(axis, span.ascending()) for axis, span in enumerate(window.spans) if span.length != shape[axis]]
-    return [(axis, span.start, span.last + 1, span.step) for axis, span in spans]
+    return [(axis, SLICE, span.start, span.last + 1, span.step) for axis, span in spans]
+
+
+def _flips(window: Window) -> list[Step]:
+    return [formulas.slice_step(axis, None, None, -1) for axis, span in enumerate(window.spans) if span.step < 0]
+
+
+def _steps(window: Window, shape: Ints) -> list[Step]:
+    dropped = [(axis, SELECT, 0, 0, 0) for axis in reversed(range(len(shape))) if axis not in window.axes]
+    added = [(place, NEW, 0, 0, 0) for place, axis in enumerate(window.axes) if axis == NEW_AXIS]
+    return _cuts(window, shape) + _flips(window) + dropped + added
 
 
 def _region(x: Tensor, window: Window) -> Tensor:
-    """A view of the window that keeps every axis of `x`, each in ascending order."""
-    for cut in _cuts(window, x.shape):
-        x = aten.slice(x, *cut)
-    return x
-
-
-def _flipped(values: Tensor, window: Window) -> Tensor:
-    axes = [axis for axis, span in enumerate(window.spans) if span.step < 0]
-    return values.flip(axes) if axes else values
-
-
-def _values_of(x: Tensor, window: Window) -> Tensor:
-    """The window in its own shape; a view unless a step is negative."""
-    values = _flipped(_region(x, window), window)
-    for axis in reversed(range(x.dim())):
-        if axis not in window.axes:
-            values = values.squeeze(axis)
-    for place, axis in enumerate(window.axes):
-        if axis == NEW_AXIS:
-            values = values.unsqueeze(place)
-    return values
+    return formulas.take(x, _cuts(window, x.shape), True)
 
 
 def _as_region(values: Tensor, window: Window) -> Tensor:
-    """The reverse: a window's values, arranged as its `_region`."""
-    return _flipped(values.reshape([span.length for span in window.spans]), window)
+    """A window's values, arranged as its `_region`."""
+    return formulas.take(values.reshape([span.length for span in window.spans]), _flips(window), True)
 
 
-class Take(Operator):
+class _WindowOperator(Operator):
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent = Memo()
+
+    def _is_fleeting(self, windows: Windows) -> bool:
+        """Whether these look like random crops, which will not come again."""
+        kind = windows.shape, len(windows.windows)
+        if (recent := self._recent.get(kind)) is None:
+            recent = collections.deque[Hashable](maxlen=RECENT_WINDOWS)
+            self._recent.keep(kind, recent, 1)
+        if hash(windows) in list(recent):
+            return False
+        recent.append(hash(windows))
+        return len(recent) > FREE_PLANS
+
+    def decide(self, route: Route, windows: Windows, needs: Needs, signature: Signature) -> Decision:
+        weight = 1 + len(windows.windows) // 2
+        if windows.view:
+            return self.declined(route, windows, needs, signature, "it returns views")._replace(weight=weight)
+        if route.backend == "auto" and routing.on_gpu(device_of(signature)) and self._is_fleeting(windows):
+            return self.declined(route, windows, needs, signature, "its windows keep changing")._replace(weight=0)
+        return super().decide(route, windows, needs, signature)._replace(weight=weight)
+
+
+class Take(_WindowOperator):
     planner = plan_take
 
-    def formula(self, windows: Windows, needs: Needs, x: Tensor) -> Results:  # type: ignore[override]
+    def formula(self, windows: Windows, needs: Needs, x: Tensor) -> Results:
         if windows.cat_dim is not None:
-            return (torch.cat([_values_of(x, window) for window in windows.windows], windows.cat_dim),)
-        values = [_values_of(x, window) if need else None for window, need in zip(windows.windows, needs, strict=True)]
-        return tuple([v if v is None else v.view_as(v) if windows.view else v.clone() for v in values])
+            parts = [formulas.take(x, _steps(window, x.shape), True) for window in windows.windows]
+            return (torch.cat(parts, windows.cat_dim),)
+        pairs = zip(windows.windows, needs, strict=True)
+        taken = [formulas.take(x, _steps(window, x.shape), windows.view) if need else None for window, need in pairs]
+        return tuple([x.view_as(x) if part is x else part for part in taken])
 
-    def run(self, route: Route, windows: Windows, needs: Needs, operands: tuple[Any, ...]) -> Results:
-        return self.formula(windows, needs, *operands) if windows.view else super().run(route, windows, needs, operands)
+    def decide(self, route: Route, windows: Windows, needs: Needs, signature: Signature) -> Decision:
+        decision = super().decide(route, windows, needs, signature)
+        if windows.view:  # A `Part` would make tensors in their own right of them.
+            return decision._replace(run=lambda operands: self.formula(windows, needs, *operands))
+        return decision
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> Results:
         windows = ctx.attrs
-        return SCATTER(ctx.route, windows._replace(view=False) if windows.view else windows, ONE, *grads)
+        return SCATTER(ctx.route, windows._replace(view=False) if windows.view else windows, THE_RESULT, *grads)
 
 
-def _regions_of(windows: Windows, grads: Sequence[Tensor | None]) -> list[tuple[Window, Tensor]]:
+def _given(windows: Windows, grads: Sequence[Tensor | None]) -> tuple[list[tuple[Window, Tensor]], torch.dtype]:
+    """The windows that have a gradient, each with its `_as_region`; and the dtype to sum those in."""
+    dtype = present(grads)[0].dtype
     if windows.cat_dim is not None:
         grads = present(grads)[0].tensor_split(windows.cat_starts()[1:-1], windows.cat_dim)
-    return [(w, _as_region(grad, w)) for w, grad in zip(windows.windows, grads, strict=True) if grad is not None]
+    regions = [(w, _as_region(grad, w)) for w, grad in zip(windows.windows, grads, strict=True) if grad is not None]
+    return regions, torch.float32 if len(regions) > 1 and dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
-class Scatter(Operator):
+class Scatter(_WindowOperator):
     planner = plan_scatter
 
-    def formula(self, windows: Windows, needs: Needs, *grads: Tensor | None) -> Results:  # type: ignore[override]
-        regions, dtype, total = _regions_of(windows, grads), present(grads)[0].dtype, None
-        for window, values in regions:
-            values = values.to(accumulator(dtype) if len(regions) > 1 else dtype, copy=True)
-            for axis, start, end, step in _cuts(window, windows.shape):
-                values = aten.slice_backward(
-                    values, with_item(values.shape, axis, windows.shape[axis]), axis, start, end, step
-                )
-            total = values if total is None else total + values
-        assert total is not None
-        return (total.to(dtype),)
+    def formula(self, windows: Windows, needs: Needs, *grads: Tensor | None) -> Results:
+        regions, summed_in = _given(windows, grads)
+        like = regions[0][1].new_empty(()).expand(windows.shape)
+        total, *others = [formulas.place(like, values.to(summed_in), _cuts(w, windows.shape)) for w, values in regions]
+        for other in others:
+            total = total + other
+        return (total.to(like.dtype),)
 
-    def with_torch(self, windows: Windows, needs: Needs, *grads: Tensor | None) -> Results:  # type: ignore[override]
-        (first, values), *others = _regions_of(windows, grads)
-        total = allocate(windows.whole(accumulator(values.dtype) if others else values.dtype), values).zero_()
+    def with_torch(self, windows: Windows, needs: Needs, *grads: Tensor | None) -> Results:
+        ((first, values), *others), summed_in = _given(windows, grads)
+        total = allocate(windows.whole(summed_in), values).zero_()
         _region(total, first).copy_(values)
         for window, more in others:
-            _region(total, window).add_(more)
+            _region(total, window).add_(more if more.itemsize > 1 else more.to(summed_in))
         return (total.to(values.dtype),)
 
-    def backward(self, ctx: Any, grad: Tensor) -> Results:  # type: ignore[override]
+    def backward(self, ctx: Any, grad: Tensor) -> Results:
         return TAKE(ctx.route, ctx.attrs, wanted(ctx), grad)
 
 
-class Replace(Operator):
+class Replace(_WindowOperator):
     """A copy of x with `src` in the window; without `src`, with zeros there."""
 
     planner = plan_replace
 
-    def formula(self, windows: Windows, needs: Needs, x: Tensor, src: Tensor | None) -> Results:  # type: ignore[override]
+    def formula(self, windows: Windows, needs: Needs, x: Tensor, src: Tensor | None) -> Results:
         [window] = windows.windows
-        cuts, nested = _cuts(window, windows.shape), [x.clone()]
-        for cut in cuts:
-            nested.append(aten.slice(nested[-1], *cut).clone())
-        values = torch.zeros_like(nested[-1]) if src is None else _as_region(src, window).clone()
-        for outer, cut in reversed(list(zip(nested, cuts, strict=False))):
-            values = torch.slice_scatter(outer, values, *cut)
-        return (values,)
+        return (formulas.replace(x, None if src is None else _as_region(src, window), _cuts(window, windows.shape)),)
 
-    def with_torch(self, windows: Windows, needs: Needs, x: Tensor, src: Tensor | None) -> Results:  # type: ignore[override]
+    def with_torch(self, windows: Windows, needs: Needs, x: Tensor, src: Tensor | None) -> Results:
         [window] = windows.windows
         out = allocate(windows.whole(x.dtype), x).copy_(x)
         if src is None:
@@ -125,11 +144,11 @@ class Replace(Operator):
             _region(out, window).copy_(_as_region(src, window))
         return (out,)
 
-    def backward(self, ctx: Any, grad: Tensor) -> Results:  # type: ignore[override]
+    def backward(self, ctx: Any, grad: Tensor) -> Results:
         needs_x, needs_src = wanted(ctx)
         return (
-            self(ctx.route, ctx.attrs, ONE, grad, None)[0] if needs_x else None,
-            TAKE(ctx.route, ctx.attrs, ONE, grad)[0] if needs_src else None,
+            self(ctx.route, ctx.attrs, THE_RESULT, grad, None)[0] if needs_x else None,
+            TAKE(ctx.route, ctx.attrs, THE_RESULT, grad)[0] if needs_src else None,
         )
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tilegrad.layers.core.arguments import axis_in, integer, integers, remembered, sequence
+from tilegrad.layers.core.arguments import integer, integers, is_array, sequence
+from tilegrad.layers.slicing.formulas import FAR, axis_in, check_decreased, check_named, distinct_axes
 from tilegrad.triton_kernels.layout import Ints, Span, memory_order, with_item
 from tilegrad.triton_kernels.slicing import NEW_AXIS, Window, Windows
 
 Bounds = tuple[tuple[int, int | None, int | None, int], ...]  # axis, start, end and step
 Index = tuple[Any, ...]  # integers, None, Ellipsis, and (start, end, step) for slices, which have no hash
-
-_ENDLESS = 2**62  # Exporters write "to the end" as a huge bound. Taken as that, it needs no guard on a symbolic size.
 
 
 def _step(name: str, step: int) -> int:
@@ -19,11 +18,13 @@ def _step(name: str, step: int) -> int:
     return step
 
 
-def bounds_of(axes: Any, starts: Any, ends: Any, steps: Any) -> Bounds:
+def bounds_of(axes: Any, starts: Any, ends: Any, steps: Any, view: bool = False) -> Bounds:
     axes, starts, ends = integers("axes", axes), sequence("starts", starts), sequence("ends", ends)
     steps = (1,) * len(axes) if steps is None else integers("steps", steps)
     if not len(axes) == len(starts) == len(ends) == len(steps):
         raise ValueError(f"axes, starts, ends and steps must have one length, got {axes}, {starts}, {ends} and {steps}")
+    if view:
+        _check_view(steps)
     return tuple(
         [
             (axis, _bound("each of starts", start), _bound("each of ends", end), _step("each of steps", step))
@@ -43,16 +44,17 @@ def indices_of(indices: Any) -> tuple[Index, ...]:
             return _bound("a slice's start", item.start), _bound("a slice's stop", item.stop), step
         if item is None or item is Ellipsis:
             return item
-        if getattr(item, "ndim", 0):
+        if is_array(item):
             raise TypeError("indices may hold slices, integers, None and ..., got an array")
         return integer("an entry of indices that is not a slice, None or ...", item)
 
-    return tuple(
-        [
-            tuple([entry(item) for item in (ix if isinstance(ix, tuple) else (ix,))])
-            for ix in sequence("indices", indices)
-        ]
-    )
+    if isinstance(indices, tuple) and len(indices) > 1 and not any([isinstance(it, tuple) for it in indices]):  # noqa: C419
+        raise TypeError(f"indices must be a list of indices, and the tuple {indices} could be one index or several")
+    indices = [index if isinstance(index, tuple) else (index,) for index in sequence("indices", indices)]
+    for index in indices:
+        if len([item for item in index if item is Ellipsis]) > 1:
+            raise ValueError(f"each of indices may have one ..., got {index}")
+    return tuple([tuple([entry(item) for item in index]) for index in indices])
 
 
 def _span(size: int, start: int | None, end: int | None, step: int) -> Span:
@@ -63,43 +65,35 @@ def _span(size: int, start: int | None, end: int | None, step: int) -> Span:
         if bound is None:
             return default
         if bound < 0:
-            return lowest if bound <= -_ENDLESS or bound + size < lowest else bound + size
-        return highest if bound >= _ENDLESS or bound > highest else bound
+            return lowest if bound <= -FAR or bound + size < lowest else bound + size
+        return highest if bound >= FAR or bound > highest else bound
 
     first = clamped(start, lowest if step > 0 else highest)
     distance = clamped(end, highest if step > 0 else lowest) - first
     distance = distance if step > 0 else -distance
     if distance <= 0:
         return Span(0, 0)
-    return Span(first, 1) if abs(step) >= _ENDLESS else Span(first, (distance - 1) // abs(step) + 1, step)
-
-
-def _distinct_axes(name: str, axes: Sequence[int], rank: int) -> list[int]:
-    wrapped = [axis_in(name, axis, rank) for axis in axes]
-    if len(set(wrapped)) != len(wrapped):
-        raise ValueError(f"{name} must not name an axis twice, got {tuple(axes)} for {rank} axes")
-    return wrapped
+    return (
+        Span(first, 1)
+        if abs(step) >= FAR or abs(step) >= distance
+        else Span(first, (distance - 1) // abs(step) + 1, step)
+    )
 
 
 def _bounded_window(shape: Ints, bounds: Bounds, decrease_axes: Ints) -> Window:
     spans = [Span(0, size) for size in shape]
-    for axis, (_, start, end, step) in zip(
-        _distinct_axes("axes", [b[0] for b in bounds], len(shape)), bounds, strict=True
-    ):
+    axes = distinct_axes("axes", [bound[0] for bound in bounds], len(shape))
+    for axis, (_, start, end, step) in zip(axes, bounds, strict=True):
         spans[axis] = _span(shape[axis], start, end, step)
-    decreased = _distinct_axes("decrease_axes", decrease_axes, len(shape))
+    decreased = distinct_axes("decrease_axes", list(decrease_axes), len(shape))
     for axis in decreased:
-        if spans[axis].length != 1:
-            raise ValueError(
-                f"decrease_axes has {axis}, which must have length 1 after slicing, got {spans[axis].length}"
-            )
+        check_decreased(axis, spans[axis].length)
     return Window(tuple(spans), tuple([axis for axis in range(len(shape)) if axis not in decreased]))
 
 
 def _indexed_window(shape: Ints, index: Index) -> Window:
     named = len([item for item in index if item is not None and item is not Ellipsis])
-    if named > len(shape) or len([item for item in index if item is Ellipsis]) > 1:
-        raise ValueError(f"each of indices may have one ... and name the {len(shape)} axes of x, got {index}")
+    check_named(named, len(shape))
     spans, axes, axis = [Span(0, size) for size in shape], [], 0
     for item in index:
         if item is None:
@@ -126,15 +120,18 @@ def _check_view(steps: Sequence[int]) -> None:
             raise ValueError(f"view=True needs positive steps, got {step}")
 
 
-@remembered
-def one_window(shape: Ints, strides: Ints, bounds: Bounds, decrease_axes: Ints, view: bool) -> Windows:
+def check_view_of(indices: tuple[Index, ...], cat_dim: int | None, view: bool) -> None:
     if view:
-        _check_view([bound[3] for bound in bounds])
+        if cat_dim is not None:
+            raise ValueError(f"view=True cannot be joined with cat_dim, got cat_dim={cat_dim}")
+        _check_view([item[2] for index in indices for item in index if isinstance(item, tuple)])
+
+
+def one_window(shape: Ints, strides: Ints, bounds: Bounds, decrease_axes: Ints, view: bool) -> Windows:
     window = _bounded_window(shape, bounds, decrease_axes)
     return Windows(tuple(shape), memory_order(shape, strides), (window,), None, view)
 
 
-@remembered
 def window_of_gradient(shape: Ints, bounds: Bounds, grad_shape: Ints, grad_strides: Ints) -> Windows:
     """The window that a gradient fills. The gradient may lack axes of length 1, and gives the result its order."""
     spans = _bounded_window(shape, bounds, ()).spans
@@ -152,12 +149,7 @@ def window_of_gradient(shape: Ints, bounds: Bounds, grad_shape: Ints, grad_strid
     return Windows(shape, order, (Window(spans, tuple(axes)),))
 
 
-@remembered
 def many_windows(shape: Ints, strides: Ints, indices: tuple[Index, ...], cat_dim: int | None, view: bool) -> Windows:
-    if view:
-        if cat_dim is not None:
-            raise ValueError(f"view=True cannot be joined with cat_dim, got cat_dim={cat_dim}")
-        _check_view([item[2] for index in indices for item in index if isinstance(item, tuple)])
     windows = tuple([_indexed_window(shape, index) for index in indices])
     if cat_dim is not None:
         if not windows:

@@ -35,7 +35,7 @@ class FakeClock:
     def launch_us(self, calls):
         self.timed += 1
         plan = getattr(calls[0].func, "__self__", None)
-        return self.kernel_us(plan.config) if hasattr(plan, "config") else self.torch_us
+        return self.kernel_us(plan.choices[0].config) if hasattr(plan, "choices") else self.torch_us
 
 
 def timings(path, *times, **extra):

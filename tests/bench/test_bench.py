@@ -12,9 +12,9 @@ from triton.runtime.errors import OutOfResources
 
 from tilegrad.bench import cli, measure, operators, results, static, suite, text
 from tilegrad.bench.subjects import subject_of
-from tilegrad.bench.suite import Case, Workload
+from tilegrad.bench.suite import BenchCase, Workload
 from tilegrad.bench.values import WrongResult
-from tilegrad.layers.core import routing
+from tilegrad.layers.core.decision import observe
 from tilegrad.triton_kernels.launch import Launch, Plan
 
 SMALL = {
@@ -50,7 +50,7 @@ def test_torch_compile_is_a_column_wherever_it_can_differentiate(monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda function, compile=torch.compile, **_: compile(function, backend="aot_eager")
     )
-    case = Case(Workload("divide", (4, 4), {}), "float32", "nchw", "backward", "function")
+    case = BenchCase(Workload("divide", (4, 4), {}), "float32", "nchw", "backward", "function")
     assert {"compile_device_us", "auto_compile_device_us"} < measure.measure(case, FakeClock()).keys()
     assert "compile_tuned_device_us" in measure.measure(model_case("tiny"), FakeClock())
     assert "compile_device_us" not in measure.measure(case._replace(phase="second"), FakeClock())
@@ -58,7 +58,9 @@ def test_torch_compile_is_a_column_wherever_it_can_differentiate(monkeypatch):
 
 @pytest.mark.parametrize("phase", ["step", "penalty"])
 def test_a_whole_model_is_checked_and_timed(phase, launches):
-    case = Case(Workload("model", (2, 2, 3, 3), {"name": "small_models:tiny"}), "bfloat16", "nchw", phase, "module")
+    case = BenchCase(
+        Workload("model", (2, 2, 3, 3), {"name": "small_models:tiny"}), "bfloat16", "nchw", phase, "module"
+    )
     assert text.speed_up(measure.measure(case, FakeClock(), with_compile=False)) == 3 and launches
 
 
@@ -152,14 +154,16 @@ def test_listing_prints_the_cases_and_runs_nothing(capsys):
 def test_an_autocast_case_has_float32_parameters_and_half_precision_results(launches):
     workload = Workload("conv2d", (1, 2, 3, 3), {"bias": 1, "autocast": 1})
     for interface in ("function", "module"):
-        subject = subject_of(Case(workload, "bfloat16", "channels_last", "step", interface), DEVICE)
+        subject = subject_of(BenchCase(workload, "bfloat16", "channels_last", "step", interface), DEVICE)
         subject.check(["kernels"])
         dtypes = [grad.dtype for grad in subject.call("eager", subject.new_data())()]
         assert dtypes == [torch.bfloat16, torch.float32, torch.float32] and launches
 
 
 def model_case(name, layout="nchw"):
-    return Case(Workload("model", (4, 2, 3, 3), {"name": f"small_models:{name}"}), "bfloat16", layout, "step", "module")
+    return BenchCase(
+        Workload("model", (4, 2, 3, 3), {"name": f"small_models:{name}"}), "bfloat16", layout, "step", "module"
+    )
 
 
 def test_a_model_that_draws_random_numbers_passes_its_check(launches):
@@ -172,7 +176,7 @@ def test_zero_gradients_fail_the_check_of_a_model_with_dropout(dtype, monkeypatc
     run_plan = Plan.run
 
     def without_filter_gradients(plan, operands):
-        is_broken = "filter_grad" in plan.key and operands[0].dtype == dtype
+        is_broken = any("filter_grad" in it.key for it in plan.choices) and operands[0].dtype == dtype
         return tuple(it.zero_() if is_broken and it is not None else it for it in run_plan(plan, operands))
 
     monkeypatch.setattr(Plan, "run", without_filter_gradients)
@@ -213,8 +217,10 @@ def test_an_earlier_result_file_stays_until_something_has_been_timed(fault, tmp_
 @pytest.mark.parametrize("layout", suite.LAYOUTS)
 def test_a_whole_model_is_counted_without_a_gpu_in_its_layout_under_autocast(layout):
     decisions = []
-    with routing.observe(decisions.append):
+    with observe(decisions.append):
         row = static.inspect(model_case("with_dropout", layout))
     assert row["registers"] > 0 and row["auto_launches"] == row["eager_launches"] > 0
-    maps = [decision.operands[0] for decision in decisions if decision.plan and "forward" in decision.plan.key]
+    maps = [
+        decision.operands[0] for decision in decisions if decision.plan and "forward" in decision.plan.choices[0].key
+    ]
     assert maps and all((it.dtype, it.stride(1) == 1) == (torch.bfloat16, layout == "channels_last") for it in maps)

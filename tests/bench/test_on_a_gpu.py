@@ -7,7 +7,7 @@ import torch
 from support import ROOT, python
 
 from tilegrad.bench import measure, results
-from tilegrad.bench.suite import Case, Workload
+from tilegrad.bench.suite import BenchCase, Workload
 from tilegrad.bench.timing import GpuClock
 
 pytestmark = pytest.mark.gpu
@@ -20,7 +20,7 @@ def bench(arguments, folder, **options):
 
 
 def test_the_real_clock_times_a_case_and_a_launch():
-    case = Case(Workload("divide", (256, 256), {}), "float32", "nchw", "backward", "function")
+    case = BenchCase(Workload("divide", (256, 256), {}), "float32", "nchw", "backward", "function")
     row = measure.measure(case, GpuClock(), with_compile=False)
     assert all(row[f"kernels_{name}"] > 0 for name in ("device_us", "wall_us", "peak_mb"))
     assert GpuClock().launch_us([torch.ones(9, device="cuda").neg]) > 0

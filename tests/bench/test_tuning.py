@@ -11,18 +11,18 @@ from fake_clock import FakeClock
 from support import DEVICE, rand
 
 from tilegrad.bench import cli, tune
-from tilegrad.bench.suite import Case, Workload
+from tilegrad.bench.suite import BenchCase, Workload
 from tilegrad.harness import CATALOGUE, check_case
 from tilegrad.harness.entries.convolution import depthwise_case
 from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
-from tilegrad.layers.core import routing
+from tilegrad.layers.core.decision import observe
 from tilegrad.triton_kernels import files, tuning
 from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.launch import Plan, clear_caches
 
 GPU = tuning.device_name(torch.device(DEVICE))
-SHUFFLE = Case(Workload("channel_shuffle", (2, 4, 4, 4), {}), "float32", "nchw", "forward", "function")
+SHUFFLE = BenchCase(Workload("channel_shuffle", (2, 4, 4, 4), {}), "float32", "nchw", "forward", "function")
 KEY = "channel_shuffle/pieces1/vector4/float32/2^7"
 ENTRY = {"tile": {"block": 2048}, "num_warps": 8, "num_stages": 3, "kernel_us": 2.5, "torch_us": 4.0}
 
@@ -41,7 +41,7 @@ def text_of(entries, version=1):
 def decision(route="triton", batch=2):
     clear_caches()
     decisions = []
-    with backend(route), routing.observe(decisions.append):
+    with backend(route), observe(decisions.append):
         TF.channel_shuffle(rand(batch, 4, 4, 4), 2)
     return decisions[0]
 
@@ -53,7 +53,7 @@ def prefers(block, warps=4):
 def test_the_fastest_configuration_is_stored_and_then_used_for_its_bucket_only():
     [search] = tune.tune([SHUFFLE], FakeClock(prefers(512, 8)))
     assert (search.key, search.default_us, search.best.kernel_us, search.best.torch_us) == (KEY, 10, 5, 30)
-    assert [decision(batch=batch).plan.config for batch in (2, 3, 4)] == [Config({"block": 512}, 8)] * 2 + [
+    assert [decision(batch=batch).plan.choices[0].config for batch in (2, 3, 4)] == [Config({"block": 512}, 8)] * 2 + [
         Config({"block": 1024})
     ]
 
@@ -83,9 +83,10 @@ def test_configurations_that_are_wrong_or_do_not_fit_are_discarded(monkeypatch):
     run = Plan.run
 
     def faulty(plan, operands):
-        if plan.config.kwargs["block"] == 2048:
+        block = plan.choices[0].config.kwargs["block"]
+        if block == 2048:
             raise RuntimeError("out of resource: shared memory")
-        return tuple(result.flip(0) if plan.config.kwargs["block"] == 512 else result for result in run(plan, operands))
+        return tuple(result.flip(0) if block == 512 else result for result in run(plan, operands))
 
     monkeypatch.setattr(Plan, "run", faulty)
     [search] = tune.tune([SHUFFLE], FakeClock(prefers(512)))
@@ -142,9 +143,11 @@ def test_tiles_that_the_first_release_stored_are_launched_on_a_card_of_another_s
     }
     table.write_text(text_of(entries))
     case, decisions = depthwise_case((2, 16, 8, 8), (3, 3), "float32", (0, 2, 3, 1), stride=2), []
-    with routing.observe(decisions.append):
+    with observe(decisions.append):
         check_case(CATALOGUE["conv2d"], dataclasses.replace(case, as_large=True), order=1)
-    assert {it.plan.key: it.plan.config.kwargs for it in decisions} == {key: it["tile"] for key, it in entries.items()}
+    assert {it.plan.choices[0].key: it.plan.choices[0].config.kwargs for it in decisions} == {
+        key: it["tile"] for key, it in entries.items()
+    }
 
 
 def test_concurrent_writers_lose_nothing(table):
@@ -156,21 +159,21 @@ def test_concurrent_writers_lose_nothing(table):
 def test_the_users_table_wins_over_the_shipped_one_and_that_over_the_rules(table):
     tuning.SHIPPED.mkdir()
     (tuning.SHIPPED / table.name).write_text(text_of({KEY: ENTRY}))
-    assert decision().plan.config == Config({"block": 2048}, 8)
+    assert decision().plan.choices[0].config == Config({"block": 2048}, 8)
     table.write_text(text_of({KEY: ENTRY | {"tile": {"block": 512}}}))
-    assert decision().plan.config == Config({"block": 512}, 8)
+    assert decision().plan.choices[0].config == Config({"block": 512}, 8)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_table_of_format_1_opens_however_it_was_saved(encoding, table):
     table.write_text(text_of({KEY: ENTRY}), encoding=encoding, newline="\r\n")
     plan = decision().plan
-    assert (plan.config, plan.saved_us) == (Config({"block": 2048}, 8), 1.5)
+    assert (plan.choices[0].config, plan.saved_us) == (Config({"block": 2048}, 8), 1.5)
 
 
 def test_a_stored_configuration_that_is_no_candidate_is_never_launched(table):
     table.write_text(text_of({KEY: ENTRY | {"tile": {"block": [1000]}}}))
-    assert decision().plan.config == Config({"block": 1024})
+    assert decision().plan.choices[0].config == Config({"block": 1024})
 
 
 @pytest.mark.parametrize(
@@ -188,7 +191,7 @@ def test_a_damaged_or_newer_table_gives_one_warning_and_the_rules_and_is_kept(te
     table.write_text(text)
     with warnings.catch_warnings(record=True) as caught, backend("triton"):
         warnings.simplefilter("always")
-        assert decision().plan.config == Config({"block": 1024})
+        assert decision().plan.choices[0].config == Config({"block": 1024})
         TF.channel_shuffle(rand(5, 4, 4, 4), 2)
     assert [message in str(warning.message) for warning in caught if "tilegrad" in str(warning.message)] == [True]
     clock = FakeClock()

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from support import DEVICE, assert_equal, ones, python
+from support import DEVICE, assert_equal, ones, pretending, python
 
 from tilegrad import layers
 from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
-from tilegrad.triton_kernels import compat
+from tilegrad.triton_kernels import compat, shuffle
 
 X, W = ones(1, 4, 6, 6), ones(4, 1, 3, 3)
 META = torch.ones(4, 1, 3, 3, device="meta")
@@ -52,6 +52,9 @@ BAD = [
     (TypeError, "got an array", lambda: TF.slices(X, [torch.tensor([0])])),
     (ValueError, "may differ only along cat_dim", lambda: TF.slices(X, [np.s_[:, :1], np.s_[:, :2]], cat_dim=0)),
     (ValueError, "view=True cannot be joined with cat_dim", lambda: TF.slices(X, [0], cat_dim=0, view=True)),
+    (TypeError, "could be one index or several", lambda: TF.slices(X, np.s_[:2, 1:])),
+    (ValueError, "view=True needs positive steps, got -1", lambda: layers.Slice([1], [None], [None], [-1], view=True)),
+    (ValueError, "factor must be less than", lambda: TF.pixel_shuffle(ones(1, 0, 2, 2), 2**63 - 1)),
     (ValueError, "do not broadcast", lambda: TF.divide(ones(2, 3, 4), ones(4, 1))),
     (ValueError, "axis must be -1 or place", lambda: TF.divide(ones(2, 3, 4), ones(3, 4), axis=2)),
     (ValueError, "axis must be -1 or place", lambda: TF.divide(ones(2, 3), ones(3), axis=-2)),
@@ -107,6 +110,17 @@ def test_past_a_limit_triton_refuses_and_auto_takes_pytorch(message, as_if_on_gp
         want = PAST_LIMITS[message]()
     assert_equal(PAST_LIMITS[message](), want)
     assert not launches
+
+
+def test_too_many_pieces_are_refused_before_any_is_made_and_the_limit_itself_is_taken(monkeypatch):
+    with pretending() as launches, backend("triton"):
+        TF.cat_shuffle([torch.empty(1, 128 + (37 if index % 2 else -37), 1) for index in range(64)], 64)
+        assert launches
+        monkeypatch.setattr(shuffle, "Piece", None)
+        with pytest.raises(ValueError, match="at most 4096"):
+            TF.cat_shuffle([torch.empty(1, 500, 1)] * 200, 500)
+        with pytest.raises(ValueError, match="at most 4096"):
+            TF.slices(torch.empty(2), range(10**12))
 
 
 def test_forcing_kernels_on_the_cpu_asks_for_the_interpreter(monkeypatch):

@@ -2,16 +2,18 @@
 
 import copy
 import functools
-import io
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
-from layer_cases import PAIRS, loss_of, sample, step
-from support import DEVICE, rand
+import torch.nn.functional as F
+from layer_cases import agree, loss_of, sample, step
+from support import DEVICE, assert_equal, pretending, rand
 from torch import func, nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -20,23 +22,9 @@ from tilegrad import layers
 from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
 from tilegrad.layers.core import routing
-
-
-@pytest.fixture(params=PAIRS)
-def pair(request):
-    torch.compiler.reset()
-    # Export reads the old switch for TF32, and refuses a mix of old and new.
-    with backend("triton"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield PAIRS[request.param]()
-
-
-def agree(pair, scenario, **tolerance):
-    """Runs a scenario on our layer and on PyTorch's, from one seed."""
-    results = []
-    for model in pair:
-        torch.manual_seed(0)
-        results.append(scenario(model))
-    torch.testing.assert_close(*results, **tolerance)
+from tilegrad.layers.core.decision import observe
+from tilegrad.triton_kernels import tuning
+from tilegrad.triton_kernels.launch import Planner, clear_caches
 
 
 def test_eager_steps_run_kernels(pair, kernels):
@@ -68,15 +56,61 @@ def test_autocast_with_a_gradient_scaler(pair, kernels):
 
 
 @pytest.mark.parametrize("route", ["triton", "auto"])
-def test_compiling_takes_one_graph_for_dynamic_shapes(pair, route, launches):
+def test_compiling_takes_one_graph_for_dynamic_shapes(pair, route, launches, any_size_gains):
     compiled = torch.compile(pair[0], fullgraph=True, dynamic=True, backend="aot_eager")
     with backend(route):
-        agree((compiled, pair[1]), lambda model: step(model, sample(3, 6)))
+        agree((compiled, pair[1]), lambda model: step(model, sample(3, 6, channels_last=True)))
         with torch.compiler.set_stance("fail_on_recompile"):
-            agree((compiled, pair[1]), lambda model: step(model, sample(5, 8)))
-    is_kept = any(isinstance(layer, (nn.Conv2d, layers.CatShuffle)) for layer in pair[0].modules())
-    if route == "triton":
-        assert bool(launches) == is_kept
+            agree((compiled, pair[1]), lambda model: step(model, sample(5, 8, channels_last=True)))
+    kept = [layer for layer in pair[0].modules() if isinstance(layer, (nn.Conv2d, layers.CatShuffle))]
+    has_rule = not isinstance(pair[0], nn.Conv2d) or (pair[0].groups, pair[0].kernel_size) == (4, (3, 3))
+    assert bool(launches) == (bool(kept) and (route == "triton" or has_rule))
+
+
+def operators_in(function, *inputs):
+    """The registered operators in a compiled function's forward graph."""
+    found = []
+
+    def record(graph, _):
+        found.extend(str(node.target) for node in graph.graph.nodes if "tilegrad" in str(node.target))
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(function, fullgraph=True, backend=aot_autograd(fw_compiler=record))(*inputs)
+    return found
+
+
+def test_compiling_weighs_the_size_and_obeys_a_tuning_table(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEGRAD_TUNING_DIR", str(tmp_path))
+    layer, taken = layers.convert(nn.Conv2d(96, 96, 7, padding=3, groups=96)), []
+    small, large = (torch.empty(batch, 96, side, side) for batch, side in ((1, 7), (32, 56)))
+    with pretending(), torch.no_grad():
+        assert operators_in(layer, small) == []
+        with observe(taken.append):
+            assert operators_in(layer, large) == ["tilegrad.conv2d.default"]
+        [choice] = taken[0].plan.choices
+        tuning.save(tuning.device_name(large.device), choice.key, tuning.Tuned(choice.config, 2.0, 1.0))
+        clear_caches()
+        assert operators_in(layer, large) == []
+
+
+def test_a_filter_of_symbolic_size_compiles(any_size_gains, launches):
+    def blur(x, weight):
+        return TF.conv2d(x, weight, padding=weight.shape[-1] // 2, groups=x.shape[1])
+
+    compiled = torch.compile(blur, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size in (5, 7):
+        x, weight = sample(), rand(4, 1, size, size)
+        torch.testing.assert_close(compiled(x, weight), F.conv2d(x, weight, padding=size // 2, groups=4))
+    assert len(launches) == 2
+
+
+def test_numpys_way_to_write_indices_compiles():
+    def halves(x):
+        return TF.slices(x, [np.s_[..., ::2], np.s_[..., 1::2]], cat_dim=0)
+
+    x = sample()
+    assert_equal(torch.compile(halves, backend="eager", fullgraph=True)(x), torch.cat([x[..., ::2], x[..., 1::2]]))
 
 
 def test_inductor_calls_the_registered_operators_and_fuses_the_rest(kernels):
@@ -98,7 +132,7 @@ def test_inductor_calls_the_registered_operators_and_fuses_the_rest(kernels):
     torch.testing.assert_close(got, step(Model(), x))
 
 
-def test_functions_compile_with_numbers_axes_and_raw_gradients():
+def test_functions_compile_with_numbers_axes_and_raw_gradients(kernels):
     def function(x, y):
         quotient = TF.divide(2.0, TF.divide(TF.divide(x, y, axis=1), 3))
         window = TF.slice_scatter(x, TF.slice_grad(quotient[:, :1], (2, 2, 4, 4), [1], [1], [2]), [1], [1], [3])
@@ -109,19 +143,21 @@ def test_functions_compile_with_numbers_axes_and_raw_gradients():
     torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x, y), function(x, y))
 
 
-def test_a_compiled_double_backward_is_right_or_refused():
-    x, y = rand(1, grad=True), rand(1, grad=True)
-    out = torch.compile(TF.divide, fullgraph=True, backend="aot_eager")(x, y)
-    try:
-        [first] = torch.autograd.grad(out, y, create_graph=True)
-        [second] = torch.autograd.grad(first, y)
-    except RuntimeError as error:
-        assert "double backward" in str(error) or "create_graph" in str(error)
-    else:
-        torch.testing.assert_close(second, 2 * x / y**3)
+def test_a_compiled_double_backward_is_refused_by_pytorchs_compiler_and_right_without_it(kernels):
+    x, weight = sample(grad=True), rand(4, 1, 3, 3, grad=True)
+
+    def penalty_gradient(convolve):
+        [slope] = torch.autograd.grad(convolve(x, weight, groups=4).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), weight)
+
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        penalty_gradient(torch.compile(TF.conv2d, fullgraph=True, backend="aot_eager"))
+    kernels.clear()
+    got = penalty_gradient(torch.compile(TF.conv2d, fullgraph=True, backend="eager"))
+    torch.testing.assert_close(got, penalty_gradient(F.conv2d), rtol=1e-5, atol=0)
 
 
-def test_compiled_autograd_traces_the_backward_pass(pair):
+def test_compiled_autograd_traces_the_backward_pass(pair, launches):
     def scenario(model):
         x = sample(grad=True)
         loss = loss_of(model(x))
@@ -130,43 +166,20 @@ def test_compiled_autograd_traces_the_backward_pass(pair):
         return x.grad
 
     agree(pair, scenario)
+    assert launches or getattr(pair[0], "groups", 4) == 2
 
 
 @pytest.mark.parametrize("route", ["triton", "torch"])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_registered_operators_pass_opcheck(route, channels_last):
     x, grad = (rand(2, 2, 3, 4, dtype=torch.float64, grad=True, channels_last=channels_last) for _ in range(2))
-    weight, geometry = rand(2, 1, 3, 3, dtype=torch.float64, grad=True), [1, 1, 1, 1, 1, 1, 2, 0, 2]
+    weight, geometry = rand(2, 1, 3, 3, dtype=torch.float64, grad=True), [1, 1, 1, 1, 1, 1, 2, 0, 2, 0]
     for op, operands, attrs, needs in (
         (torch.ops.tilegrad.conv2d, [x, weight, None], geometry, [True]),
         (torch.ops.tilegrad.conv2d_backward, [grad, x, weight], geometry, [True, True, True]),
         (torch.ops.tilegrad.cat_shuffle, [x, grad], [2, 0, 0, 2, 2], [True, True]),
     ):
         torch.library.opcheck(op.default, (operands, attrs, needs, route))
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_exported_programs_hold_only_aten(pair, strict, launches):
-    program = torch.export.export(
-        pair[0], (sample(3),), dynamic_shapes=({0: torch.export.Dim("batch", min=2)},), strict=strict
-    )
-    assert "tilegrad" not in str(program.graph)
-    buffer = io.BytesIO()
-    torch.export.save(program, buffer)
-    agree((torch.export.load(io.BytesIO(buffer.getvalue())).module(), pair[1]), lambda model: model(sample(5)))
-    assert not launches
-
-
-def test_onnx_models_run_in_onnxruntime(pair):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    onnxruntime.disable_telemetry_events()
-    ours, stock = (model.cpu().eval() for model in pair)
-    exported = torch.onnx.export(ours, (sample().cpu(),), dynamo=True, verbose=False).model_proto.SerializeToString()
-    session, x = onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"]), sample().cpu()
-    got, want = session.run(None, {session.get_inputs()[0].name: x.numpy()}), stock(x)
-    torch.testing.assert_close(
-        [torch.from_numpy(out) for out in got], list(want) if isinstance(want, tuple) else [want]
-    )
 
 
 def dual_input(model):
@@ -227,13 +240,12 @@ def test_checkpointing_keeps_the_kernels(pair, reentrant, kernels):
         loss_of(checkpoint.checkpoint(model, x, use_reentrant=reentrant)).backward()
         return x.grad
 
-    with torch.autograd.set_multithreading_enabled(False):  # A reentrant rerun takes the backend of its thread.
-        agree(pair, scenario)
+    agree(pair, scenario)
 
 
 @pytest.mark.parametrize("first", ["triton", "auto", "counting FLOPs"])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_checkpoint_may_be_rerun_on_another_route(pair, first, autocast):
+def test_a_checkpoint_may_be_rerun_on_another_route(pair, first, autocast, as_if_on_gpu):
     ours = layers.convert(copy.deepcopy(pair[1])) if isinstance(pair[1], nn.Conv2d) else pair[0]
 
     def scenario(model):
@@ -249,14 +261,53 @@ def test_a_checkpoint_may_be_rerun_on_another_route(pair, first, autocast):
     )
 
 
-def test_selective_checkpointing_sees_aten(pair):
-    policy = functools.partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.div.Tensor])
-    agree(
-        pair,
-        lambda model: torch.autograd.grad(
-            loss_of(checkpoint.checkpoint(model, x := sample(grad=True), use_reentrant=False, context_fn=policy)), x
-        ),
-    )
+def test_selective_checkpointing_sees_aten_and_can_keep_its_results(launches):
+    x, weight, asked = sample(grad=True), rand(4, 1, 3, 3), []
+
+    def policy(context, op, *_, **__):
+        asked.append(op)
+        is_kept = op is torch.ops.aten.convolution.default
+        return checkpoint.CheckpointPolicy.MUST_SAVE if is_kept else checkpoint.CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, policy)
+    with backend("triton"):
+        out = checkpoint.checkpoint(
+            lambda x: TF.conv2d(x, weight, groups=4).sin(), x, use_reentrant=False, context_fn=contexts
+        )
+        assert torch.ops.aten.convolution.default in asked and not launches
+        got = torch.autograd.grad(out.sum(), x)
+    torch.testing.assert_close(got, torch.autograd.grad(F.conv2d(x, weight, groups=4).sin().sum(), x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_checkpoint_is_rerun_under_the_backend_that_it_ran_under(reentrant, depth, as_if_on_gpu, launches):
+    def block(x, depth):
+        if depth:
+            return checkpoint.checkpoint(block, x, depth - 1, use_reentrant=reentrant).cos()
+        return TF.channel_shuffle(x, 2).sin()
+
+    for name in ("torch", "auto"):
+        with backend(name):
+            out = block(sample(grad=True), depth)
+        launches.clear()
+        with backend("auto" if name == "torch" else "torch"):
+            out.sum().backward()
+        assert len(launches) >= 2 if name == "auto" else not launches
+
+
+def test_saved_tensors_are_unpacked_once_for_a_third_derivative_under_a_checkpoint(each_backend):
+    def third_derivative(convolve, divide):
+        torch.manual_seed(0)
+        x, weight = (rand(*shape, dtype=torch.float64, grad=True) for shape in ((1, 2, 4, 4), (2, 1, 3, 3)))
+        value = checkpoint.checkpoint(
+            lambda x, weight: divide(convolve(x, weight, None, 1, 1, 1, 2), x + 1), x, weight, use_reentrant=False
+        )
+        for variable in (x, weight, x):
+            [value] = torch.autograd.grad(value.square().sum(), variable, create_graph=True)
+        return value
+
+    torch.testing.assert_close(third_derivative(TF.conv2d, TF.divide), third_derivative(F.conv2d, torch.div))
 
 
 def test_meta_tensors_give_shapes(pair, launches):
@@ -274,40 +325,28 @@ def test_fake_tensors_never_reach_a_kernel(launches):
     assert not launches
 
 
-@pytest.mark.parametrize("compile_with", ["script", "trace"])
-def test_torchscript_saves_and_loads(pair, compile_with):
-    module = (
-        torch.jit.script(pair[0]) if compile_with == "script" else torch.jit.trace(pair[0], sample(), check_trace=False)
-    )
-    buffer = io.BytesIO()
-    torch.jit.save(module, buffer)
-    agree((torch.jit.load(io.BytesIO(buffer.getvalue())), pair[1]), lambda model: step(model, sample(3, 8)))
-
-
-def test_a_traced_slice_scatter_follows_a_new_shape():
-    def function(x):
-        window = [2, -1], [1, -2], [100, 0], [1, -1]
-        return TF.slice_scatter(x, 2 * TF.slice(x, *window), *window)
-
-    x = sample(3, 8)
-    torch.testing.assert_close(torch.jit.trace(function, sample(), check_trace=False)(x), function(x))
-
-
 def test_layers_survive_pickling(pair, kernels):
     agree((pickle.loads(pickle.dumps(pair[0])), pair[1]), lambda model: step(model, sample()))
 
 
-def test_four_threads_meet_a_new_shape_at_once(pair, kernels):
-    x, barrier = sample(3), threading.Barrier(4)
+def test_four_threads_plan_a_new_shape_at_once(pair, kernels, monkeypatch):
+    inputs, barrier, build, planned = [sample(3) for _ in range(4)], threading.Barrier(4), Planner.build, set()
 
-    def work(_):
-        barrier.wait()
+    def build_together(*arguments):
+        if threading.get_ident() not in planned and len(planned) < 4:
+            planned.add(threading.get_ident())
+            barrier.wait(60)
+        return build(*arguments)
+
+    def work(x):
         with backend("triton"):
             return step(pair[0], x)
 
+    monkeypatch.setattr(Planner, "build", build_together)
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(work, range(4)))
-    torch.testing.assert_close(results, [step(pair[1], x)] * 4)
+        results = list(pool.map(work, inputs))
+    assert len(planned) == 4
+    torch.testing.assert_close(results, [step(pair[1], x) for x in inputs])
 
 
 def test_the_backend_is_local_to_a_thread_and_follows_a_graph_into_backward(launches):

@@ -10,9 +10,11 @@ from torch.autograd import forward_ad
 from triton.compiler.compiler import CompiledKernel, LazyDict
 
 from tilegrad.layers import functional as TF
-from tilegrad.layers.core import compat, routing
+from tilegrad.layers.core import compat
+from tilegrad.layers.core.modes import CallCounter
+from tilegrad.triton_kernels.cards import H100, StandIn
 from tilegrad.triton_kernels.compat import driver_for, record_launches
-from tilegrad.triton_kernels.launch import clear_caches
+from tilegrad.triton_kernels.launch import standing_in
 
 
 def test_only_ordinary_tensors_are_plain():
@@ -22,7 +24,7 @@ def test_only_ordinary_tensors_are_plain():
     others = x.to("meta"), x.to_sparse(), conjugate, conjugate.imag, torch._efficientzerotensor(2)
     for other in (*others, x.as_subclass(type("Special", (torch.Tensor,), {}))):
         assert not compat.are_plain((x, other))
-    with compat.CallCounter():
+    with CallCounter():
         assert not compat.are_plain((x,)) and compat.dispatch_mode_count() == 1
 
 
@@ -79,10 +81,18 @@ def test_a_layers_padding_is_read_in_the_order_of_pad():
 
 
 def test_a_compiled_backward_pass_can_be_repeated():
-    x = rand(2, grad=True)
+    def gradients():
+        torch.compiler.reset()
+        x = rand(2, 2, grad=True)
+        step = torch.compile(lambda x: (x @ x @ x).sin().sum(), backend="aot_eager")
+        step(x).backward()  # A first pass that keeps no graph lets the compiled code reuse its saved tensors.
+        out = step(x)
+        return [torch.autograd.grad(out, x, retain_graph=True) for _ in range(2)]
+
+    with pytest.raises(RuntimeError, match="donated"):
+        gradients()
     with compat.repeatable_compiled_backward():
-        out = torch.compile(lambda x: (x * 2).exp().sin().sum(), backend="aot_eager")(x)
-        torch.testing.assert_close(*(torch.autograd.grad(out, x, retain_graph=True) for _ in range(2)))
+        torch.testing.assert_close(*gradients())
 
 
 @pytest.mark.compiler
@@ -111,16 +121,14 @@ def calls_of_the_launcher():
             for index, value in enumerate(calls.pop())
         ]
 
-    clear_caches()
     with (
         driver_for(90, "never loaded"),
         mock.patch.object(CompiledKernel, "_init_handles", load_without_a_gpu),
-        mock.patch.object(routing, "on_gpu", lambda tensor: True),
+        standing_in(StandIn(H100, as_gpu=True)),
     ):
         first, cached = launch(), launch()
         with record_launches():
             hooked = launch()
-    clear_caches()
     return first, cached, hooked
 
 

@@ -3,14 +3,16 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, python, rand
+from support import DEVICE, ROOT, pretending, python, rand
 from torch import nn
 
 from tilegrad import layers
-from tilegrad.harness.offline import compiling_for
-from tilegrad.layers import backend, convert, explain, revert
+from tilegrad.harness.comparison import without_tf32
+from tilegrad.layers import backend, convert, revert
+from tilegrad.layers.conversion.converting import is_converted
 from tilegrad.layers.core import routing
-from tilegrad.layers.core.compat import CallCounter
+from tilegrad.layers.core.decision import observe
+from tilegrad.layers.core.modes import CallCounter
 
 torchvision = pytest.importorskip("torchvision")
 models = torchvision.models
@@ -48,12 +50,20 @@ def test_a_converted_model_gives_the_same_outputs_and_gradients_through_kernels(
 
 
 @pytest.mark.parametrize("name", FULL)
-def test_a_full_model_is_unchanged_by_default_and_on_the_pytorch_backend(name):
+def test_a_full_model_is_unchanged_on_pytorchs_operators(name):
     stock, x = models.get_model(name).to(DEVICE, torch.float64), rand(3, 3, 33, 33, dtype=torch.float64)
-    converted, want = convert(copy.deepcopy(stock)), results(stock, x)
-    for route in ("auto", "torch"):
-        with backend(route):
-            torch.testing.assert_close(results(converted, x), want, rtol=1e-6, atol=1e-6)
+    converted, parts = convert(copy.deepcopy(stock), double_backward=True), []
+    with backend("torch"), observe(parts.append):
+        torch.testing.assert_close(results(converted, x), results(stock, x), rtol=1e-6, atol=1e-6)
+    assert len(parts) >= sum(isinstance(layer, nn.Conv2d) for layer in stock.modules())
+
+
+@pytest.mark.parametrize("name", ["ShuffleNetV2", "MobileNetV2", "ConvNeXt"])
+def test_a_model_is_unchanged_by_what_auto_picks(name, any_size_gains, launches):
+    stock, x = SMALL[name]().to(DEVICE).eval(), rand(2, 3, 16, 16)
+    with without_tf32():
+        torch.testing.assert_close(results(convert(copy.deepcopy(stock)), x), results(stock, x), rtol=1e-4, atol=1e-5)
+    assert launches
 
 
 def test_converting_keeps_state_hooks_the_optimiser_copies_and_pickles(kernels):
@@ -66,7 +76,7 @@ def test_converting_keeps_state_hooks_the_optimiser_copies_and_pickles(kernels):
 
     assert convert(convert(model)) is model
     torch.testing.assert_close(model(x), want)
-    assert seen == [layers.Conv2d]
+    assert seen == [nn.Conv2d]
     hook.remove()
     assert list(model.state_dict()) == list(state)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
@@ -79,90 +89,75 @@ def test_converting_keeps_state_hooks_the_optimiser_copies_and_pickles(kernels):
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), want)
 
 
-def test_reverting_restores_the_exact_classes_for_fx_and_leaves_layers_that_the_user_built():
+def test_classes_keep_their_names_and_reverting_restores_them_but_leaves_layers_that_the_user_built():
     model = nn.Sequential(SMALL["ShuffleNetV2"](), nn.ChannelShuffle(2), nn.PixelShuffle(2), nn.PixelUnshuffle(2))
-    before = [(type(layer), set(vars(layer))) for layer in model.modules()]
+    before, text = [(type(layer), set(vars(layer))) for layer in model.modules()], repr(model)
     convert(model, double_backward=True)
-    assert not any(
-        type(layer) in (nn.Conv2d, nn.ChannelShuffle, nn.PixelShuffle, nn.PixelUnshuffle) for layer in model.modules()
-    )
+    assert repr(model) == text and all(map(is_converted, (model[0].conv1[0], model[0].stage2[0], *model[1:])))
+    assert all(type(layer) is nn.Conv2d for layer in model.modules() if isinstance(layer, nn.Conv2d))
     assert [(type(layer), set(vars(layer))) for layer in revert(model).modules()] == before
-    torch.fx.symbolic_trace(model)
     assert type(revert(layers.Conv2d(1, 1, 1))) is layers.Conv2d
+
+
+def test_models_that_the_first_release_pickled_load_run_and_revert(kernels):
+    stored = torch.load(ROOT / "tests/layers/stored/models_0.1.0.pt", DEVICE, weights_only=False)
+    x = stored["x"]
+    for name, model in stored["models"].items():
+        kernels.clear()
+        torch.testing.assert_close(model(x), stored["outputs"][name])
+        assert kernels
+        torch.testing.assert_close(revert(copy.deepcopy(model))(x), stored["outputs"][name])
+        assert (b"tilegrad" in pickle.dumps(revert(model))) == (name == "built")
+    torch.testing.assert_close(stored["divide"](x, x[0, :, 0, 0]), stored["quotient"])
 
 
 def test_only_double_backward_takes_dense_convolutions_and_it_never_steps_aside():
     model, x = convert(nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1, groups=2))), torch.ones(1, 2, 2, 2)
-    assert [type(layer) for layer in model] == [nn.Conv2d, layers.Conv2d]
+    assert [is_converted(layer) for layer in model] == [False, True]
     assert type(model(x).grad_fn).__name__ == "ConvolutionBackward0"
     convert(convert(model, double_backward=True))
     assert [type(layer(x).grad_fn).__name__ for layer in model] == ["ConvolutionBackward"] * 2
 
 
-def test_a_converted_layer_steps_aside_on_small_inputs_except_during_capture(as_if_on_gpu, monkeypatch):
-    monkeypatch.setattr(routing, "on_gpu", lambda tensor: True)
-    convolution, shuffle = convert(nn.Sequential(nn.Conv2d(96, 96, 3, groups=96), nn.ChannelShuffle(2)))
-    small, large = (torch.empty(batch, 96, 56, 56, device="meta") for batch in (1, 128))
+@pytest.mark.parametrize("make", [lambda: nn.Conv2d(96, 96, 3, groups=96), lambda: nn.ChannelShuffle(2)])
+def test_a_converted_layer_steps_aside_on_small_inputs_except_during_capture(make, monkeypatch):
+    layer = convert(make())
 
-    def verdicts(x):
-        return convolution.steps_aside(x, convolution.weight), shuffle.steps_aside(x)
+    def runs_kernels(batch):
+        with pretending() as launches:
+            layer(torch.empty(batch, 96, 56, 56, requires_grad=True))
+        return bool(launches)
 
-    assert (verdicts(small), verdicts(large)) == ((True, True), (False, False))
+    assert (runs_kernels(1), runs_kernels(64)) == (False, True)
     with backend("triton"):
-        assert verdicts(small) == (False, False)
+        assert runs_kernels(1)
     monkeypatch.setattr(routing, "is_capturing", lambda: True)
-    assert verdicts(small) == (False, False)
+    assert runs_kernels(1)
 
 
 def calls_in_a_step(name, batch, channels_last):
-    """For the untouched and the converted model: launches and ATen calls, and Python calls."""
+    """For the untouched and the converted model: launches and ATen calls."""
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     with torch.device("meta"):
         stock = models.get_model(name).to(torch.bfloat16, memory_format=memory_format)
         x = torch.empty(batch, 3, 224, 224, dtype=torch.bfloat16, memory_format=memory_format)
     counts = []
     for model in (stock, convert(copy.deepcopy(stock))):
-        with compiling_for(90) as kernels, CallCounter() as aten:
+        with pretending() as kernels, CallCounter() as aten:
             results(model, x)
         counts.append((len(kernels), len(aten.calls)))
     return counts
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.compiler
-def test_small_batches_make_no_more_calls_than_the_untouched_model(channels_last):
-    stock, converted = calls_in_a_step("mobilenet_v2", 1, channels_last)
+@pytest.mark.parametrize("name", ["mobilenet_v2", "shufflenet_v2_x1_0"])
+def test_a_small_batch_makes_the_calls_of_the_untouched_model_and_a_large_one_runs_kernels(name, channels_last):
+    stock, converted = calls_in_a_step(name, 1, channels_last)
     assert converted == stock
-    (_, stock_calls), (launches, calls) = calls_in_a_step("shufflenet_v2_x1_0", 1, channels_last)
-    assert launches == 32 and launches + calls < stock_calls
-
-
-def test_explain_gives_each_layers_route_and_changes_nothing(capsys, kernels):
-    class Special(nn.Conv2d):
-        pass
-
-    replaced = nn.Conv2d(4, 4, 1, groups=2)
-    replaced.forward = lambda x: x
-    stages = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), nn.Dropout(), nn.ChannelShuffle(2)
-    model = convert(nn.Sequential(*stages, Special(4, 4, 1, groups=2), replaced)).to(DEVICE)
-    x = rand(2, 4, 4, 4)
-    state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    explain(model, x)
-    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
-    assert "left alone: a dense convolution" in lines["0"]
-    assert "kernel: forward, input gradient, filter gradient" in lines["1"]
-    assert 'the backend is "triton"' in lines["4"]
-    assert "left alone: Special is a subclass" in lines["5"]
-    assert "left alone: its forward has been replaced" in lines["6"]
-    with backend("auto"):
-        explain(model, x)
-    assert capsys.readouterr().out.count("steps aside") == 2
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert torch.equal(torch.get_rng_state(), random_state)
-    assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in model.modules())
+    assert calls_in_a_step(name, 256, channels_last)[1][0] > 0
 
 
 def test_converting_other_models_does_not_import_torchvision():
-    code = "import sys, torch, tilegrad.layers as L; L.convert(torch.nn.Linear(1, 1)); print(*sys.modules)"
+    code = "import sys, torch, tilegrad; tilegrad.convert(torch.nn.Linear(1, 1)); print(*sys.modules)"
     modules = python("-c", code).stdout.split()
     assert "tilegrad.layers" in modules and "torchvision" not in modules

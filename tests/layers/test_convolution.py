@@ -1,10 +1,11 @@
 import copy
+import math
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CHANNELS_LAST, DEVICE, arange, assert_equal, ones, rand, tensor
+from support import CHANNELS_LAST, DEVICE, arange, assert_equal, ones, pretending, rand, tensor
 from torch import nn
 
 from tilegrad import reference
@@ -13,10 +14,10 @@ from tilegrad.harness.memory import guarded_allocations
 from tilegrad.layers import Conv2d, backend
 from tilegrad.layers import functional as TF
 from tilegrad.layers.convolution import ops as convolution_ops
-from tilegrad.layers.core import routing
-from tilegrad.layers.core.compat import CallCounter
-from tilegrad.triton_kernels.convolution.geometry import Geometry
-from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad
+from tilegrad.layers.core.decision import observe
+from tilegrad.layers.core.modes import CallCounter
+from tilegrad.triton_kernels.convolution.geometry import Geometry, Gradients
+from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad, plan_forward, plan_input_grad
 from tilegrad.triton_kernels.launch import signature_for
 from tilegrad.triton_kernels.layout import dense
 
@@ -99,15 +100,64 @@ def test_an_empty_batch_has_zero_parameter_gradients(groups, size, each_backend)
     assert all(parameter.grad.count_nonzero() == 0 for parameter in layer.parameters())
 
 
+@pytest.mark.parametrize("route", ["triton", "torch"])
+def test_an_empty_batch_may_have_empty_maps(route):
+    with backend(route):
+        assert Conv2d(4, 4, 1, padding=1, groups=4, device=DEVICE)(ones(0, 4, 0, 0)).shape == (0, 4, 2, 2)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_first_call_is_as_right_as_the_second(dtype, kernels):
+def test_partial_sums_do_not_rely_on_what_their_memory_held(dtype, kernels):
     x = ones(2, 1, 64, 64, dtype=dtype)
-    assert [filter_grad(x, x, (1, 1, 1, 1)).item() for _ in range(2)] == [8192, 8192]
+    for _ in range(2):
+        with guarded_allocations():  # It fills each new buffer with NaN.
+            assert filter_grad(x, x, (1, 1, 1, 1)).item() == 8192
+    assert kernels.count("finish_kernel") == 2
+
+
+@pytest.mark.parametrize(
+    ("size", "taps", "stride", "padding", "dilation"),
+    [(8, 3, 2, 1, 1), (9, 2, 4, 0, 2), (2, 3, 3, 4, 1), (7, 5, 3, 6, 2)],
+)
+def test_a_stride_may_leave_a_remainder(size, taps, stride, padding, dilation, each_backend):
+    x, weight = (rand(*it, dtype=torch.float64, grad=True) for it in ((1, 3, size, size + 1), (6, 1, taps, taps)))
+    outs = [convolve(x, weight, None, stride, padding, dilation, 3) for convolve in (TF.conv2d, F.conv2d)]
+    torch.testing.assert_close(*[(out, torch.autograd.grad(out.square().sum(), (x, weight))) for out in outs])
+
+
+def test_a_channels_last_filter_gives_a_channels_last_result_on_every_route(each_backend):
+    out = TF.conv2d(rand(2, 4, 5, 5), rand(4, 1, 3, 3, channels_last=True), groups=4)
+    assert out.stride() == (36, 1, 12, 4)
+
+
+def test_a_backward_pass_keeps_the_precision_of_its_forward_pass_inside_autocast(each_backend):
+    x, weight = ones(1, 2, 1, 1, grad=True), (ones(2, 1, 1, 1) * 1.001).requires_grad_()
+    out = TF.conv2d(x, weight, groups=2)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        [dx] = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        torch.testing.assert_close(torch.autograd.grad(dx.sum(), weight)[0].flatten(), tensor([4.004, 4.004]))
+
+
+def test_without_cudnn_tf32_follows_the_setting_for_matrix_products(kernels, monkeypatch):
+    x, parts = ones(1, 16, 4, 4), []
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # The fixture restores it.
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    with observe(parts.append):
+        filter_grad(x, x, (16, 8, 1, 1), groups=2)
+    assert [part.attrs.allow_tf32 for part in parts] == [False]
+
+
+@pytest.mark.parametrize("shape", [(1, 256, 8, 8192), (2, 64, 16, 4096), (32, 128, 56, 56)])
+def test_scratch_is_at_most_twice_the_input(shape):
+    x, parts = torch.empty(shape, dtype=torch.bfloat16), []
+    with pretending(), backend("triton"), observe(parts.append):
+        filter_grad(x, x, (shape[1], 1, 31, 31), padding=15, groups=shape[1])
+    assert max(math.prod(it.shape) * it.dtype.itemsize for it in parts[0].plan.buffers) <= 2 * x.nbytes
 
 
 def test_tf32_follows_cudnns_setting_on_each_call_except_for_depthwise_filters(kernels):
     x, grad, decisions = ones(1, 16, 4, 4) + 2**-12, ones(1, 16, 4, 4), []
-    with routing.observe(decisions.append):
+    with observe(decisions.append):
         assert filter_grad(x, grad, (16, 16, 1, 1)).unique().tolist() == [16.00390625]
         torch.backends.cudnn.conv.fp32_precision = "tf32"  # The fixture restores it.
         filter_grad(x, grad, (16, 16, 1, 1))
@@ -159,7 +209,7 @@ def test_autocast_reads_float32_parameters_in_place_and_fuses_the_bias(size, ker
         rand(2, 2, 4, 4, dtype=torch.bfloat16, grad=True),
     )
     decisions = []
-    with torch.autocast(DEVICE, torch.bfloat16), routing.observe(decisions.append):
+    with torch.autocast(DEVICE, torch.bfloat16), observe(decisions.append):
         out = layer(x)
     assert decisions[0].operands[1] is layer.weight and decisions[0].operands[2] is layer.bias
     out.sum().backward()
@@ -176,9 +226,9 @@ def test_the_workspace_does_not_grow_with_the_batch():
             dense((batch, 64, 56, 56), NHWC, torch.float16),
             dense((64, 64 // groups, size, size), range(4), torch.float16),
         )
-        settings = FilterSettings(Geometry(1, 1, 1, 1, *[size // 2] * 4, groups), False)
+        settings = FilterSettings(Geometry(1, 1, 1, 1, *[size // 2] * 4, groups, channels_last=True), False)
         plan = plan_filter_grad.build(
-            settings, (False, True, False), signature_for([x, x, weight], torch.device("cpu"))
+            settings, Gradients(weight=True), signature_for([x, x, weight], torch.device("cpu"))
         )
         return [buffer.shape for buffer in plan.buffers]
 
@@ -242,9 +292,13 @@ def test_shape_inference_gives_khwc(library):
     ],
 )
 def test_auto_picks_each_part_from_the_table(size, groups, dtype, channels_last, parts):
-    layer = Conv2d(8, 8, size, padding="same", groups=groups, dtype=dtype)
-    plans = layer.plans(rand(2, 8, 7, 7, dtype=dtype, channels_last=channels_last))
-    assert {part for part, plan in plans.items() if plan.saved_us > 0} == parts
+    layer, taken = Conv2d(8, 8, size, padding="same", groups=groups, dtype=dtype), []
+    x = rand(2, 8, 7, 7, dtype=dtype, channels_last=channels_last).cpu().requires_grad_()
+    with pretending(), observe(taken.append):
+        out = layer(x)
+        out.backward(out)
+    names = {plan_forward: "forward", plan_input_grad: "input gradient", plan_filter_grad: "filter gradient"}
+    assert {names[part.planner] for part in taken if part.plan} == parts
 
 
 def test_auto_mixes_kernels_and_pytorch_in_one_backward_pass(as_if_on_gpu, launches):
@@ -260,7 +314,7 @@ def test_a_large_gradient_in_the_other_format_is_reordered_once(channels_last, k
     x, weight = rand(2, 3, 4, 4, channels_last=channels_last, grad=True), rand(3, 1, 3, 3, grad=True)
     outs = [function(x, weight, groups=3) for function in (TF.conv2d, F.conv2d)]
     grad, decisions = rand(2, 3, 2, 2, channels_last=not channels_last), []
-    with routing.observe(decisions.append):
+    with observe(decisions.append):
         torch.testing.assert_close(*(torch.autograd.grad(out, (x, weight), grad) for out in outs))
     first, second = (decision.operands[0] for decision in decisions)
     assert first is second and first.stride() == outs[0].stride()

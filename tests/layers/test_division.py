@@ -1,5 +1,6 @@
 import itertools
 import math
+from fractions import Fraction
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from support import DEVICE, FLOATS, arange, assert_equal, ones, rand, tensor
 from tilegrad.harness.memory import guarded_allocations
 from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
-from tilegrad.layers.core import routing
+from tilegrad.layers.core.decision import observe
+from tilegrad.layers.core.modes import CallCounter
 
 INF, NAN = math.inf, math.nan
 FP16, BF16, FP32, FP64 = FLOATS
@@ -41,6 +43,9 @@ def gradients(x, y, grad=1.0, dtype=FP32):
         (FP32, 3e38, 1e-45, 0),
         (FP32, 0, 1e-45, 3e38),
         (FP32, 3e38, 2e38, 1e38),
+        (FP32, 1e-30, 1e-8, 1e-20),
+        (FP32, 1e-42, 0.7, 1e15),
+        (FP32, 1e15, 1e9, 1e15),
     ],
 )
 def test_dy_is_right_whenever_it_is_representable(dtype, x, y, grad, length, each_backend):
@@ -57,6 +62,64 @@ def test_a_second_derivative_does_not_square_the_divisor(each_backend):
     x, y = tensor(1e-8, grad=True), tensor(1e-8, grad=True)
     [dy] = torch.autograd.grad(TF.divide(x, y), y, create_graph=True)
     assert torch.autograd.grad(dy, y)[0].item() == pytest.approx(2e16, rel=1e-6)
+
+
+def derivatives(divide, x, y, grad):
+    """Both gradients on the eager route and under transforms, and the gradients of each."""
+    x, y, grad = (value.clone().requires_grad_() for value in (x, y, grad))
+    first = torch.autograd.grad(divide(x, y), (x, y), grad, create_graph=True)
+    second = [
+        torch.autograd.grad(it, (x, y, grad), grad.detach(), retain_graph=True, materialize_grads=True) for it in first
+    ]
+    batched = torch.autograd.grad(divide(x, y), (x, y), grad[None], is_grads_batched=True)
+    return [*first, *second[0], *second[1], *[it[0] for it in batched], *torch.func.vjp(divide, x, y)[1](grad)]
+
+
+@pytest.mark.parametrize("dtype", [FP32, FP64])
+def test_no_derivative_is_wrong_at_the_edges_of_the_range_where_pytorchs_is_right(dtype, each_backend):
+    limits = torch.finfo(dtype)
+    values = [0, limits.tiny / 10, limits.tiny**0.8, limits.tiny**0.25, 1, -3, limits.max**0.3, limits.max**0.8]
+    triples = [triple for triple in itertools.product(tensor(values, dtype).tolist(), repeat=3) if triple[1]]
+    operands = tensor(triples, dtype).T.contiguous()
+
+    def exactly(x, y, grad):
+        dx, dy, mixed = grad / y, -grad * x / y**2, -grad * grad / y**2
+        return dx, dy, 0, mixed, dx, mixed, -2 * grad * dy / y, dy, dx, dy, dx, dy
+
+    def is_right(value, want):
+        return math.isfinite(value) and abs(Fraction(value) - want) <= abs(want) * Fraction(8 * limits.eps)
+
+    rows = (torch.stack(derivatives(divide, *operands), 1).tolist() for divide in (TF.divide, torch.div))
+    verdicts = [
+        (is_right(ours, want), is_right(theirs, want), triple, place)
+        for triple, *row in zip(triples, *rows, strict=True)
+        for place, (want, ours, theirs) in enumerate(zip(exactly(*map(Fraction, triple)), *row, strict=True))
+    ]
+    assert [verdict[2:] for verdict in verdicts if verdict[:2] == (False, True)] == []
+    assert sum(verdict[1] for verdict in verdicts) > len(verdicts) / 2
+
+
+def test_a_number_beyond_float32_is_not_narrowed(each_backend):
+    torch.testing.assert_close(TF.divide(tensor([1e38]), 1e40), tensor([0.01]))
+    torch.testing.assert_close(TF.divide(tensor([1e-38]), 1e-50), tensor([1e12]))
+
+
+def test_a_number_divides_itself_exactly(each_backend):
+    """Given a Python number, PyTorch on CUDA multiplies by its reciprocal. So none may reach it there."""
+    x = tensor([41])
+    assert [TF.divide(x, 41, rounding_mode=mode).item() for mode in (None, "trunc", "floor")] == [1, 1, 1]
+    with CallCounter() as counter:
+        for mode in (None, "trunc", "floor"):
+            TF.divide(x.to("meta"), 41, rounding_mode=mode)
+    divisors = [arguments[1] for name, (arguments, _) in counter.calls if name.startswith("div")]
+    assert len(divisors) == 3 and all(torch.is_tensor(divisor) and divisor.is_meta for divisor in divisors)
+
+
+@pytest.mark.parametrize(("dtype", "x", "want"), [(BF16, 560, 186), (FP16, 2158, 719)])
+@pytest.mark.parametrize("length", [1, 2, 70])
+def test_floor_division_in_half_precision_does_not_depend_on_the_length(dtype, x, want, length, each_backend):
+    out = TF.divide(tensor([x] * length, dtype), tensor([3] * length, dtype), rounding_mode="floor")
+    assert out.tolist() == [want] * length
 
 
 def test_the_quotient_may_be_edited_in_place(each_backend):
@@ -205,14 +268,14 @@ def test_only_the_gradients_asked_for_are_computed(kernels):
     x, y = rand(3, 4, grad=True), rand(4, grad=True)
     for variable, needs in ((x, (False, True, False)), (y, (False, False, True))):
         out, decisions = TF.divide(x, y), []
-        with routing.observe(decisions.append):
+        with observe(decisions.append):
             torch.autograd.grad(out.sum(), variable)
         assert [decision.needs for decision in decisions] == [needs]
 
 
 def test_a_changing_number_needs_no_new_plan(kernels):
     decisions = []
-    with routing.observe(decisions.append):
+    with observe(decisions.append):
         assert [TF.divide(ones(1), value).item() for value in (2.0, 4.0, 1.0, 16.0)] == [0.5, 0.25, 1, 0.0625]
     assert len({id(decision.plan) for decision in decisions}) == 1
 

@@ -3,11 +3,12 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import DEVICE, arange, assert_equal, ones, rand, tensor
+from support import DEVICE, arange, assert_equal, ones, pretending, rand, tensor
 
 from tilegrad.harness.memory import guarded_allocations
 from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
+from tilegrad.layers.slicing.ops import FREE_PLANS, SCATTER
 
 INT64_MAX, INT64_MIN = 2**63 - 1, -(2**63)
 
@@ -110,3 +111,43 @@ def test_bounds_may_be_numpy_integers_or_tensors_that_change():
     with backend("torch"):
         assert TF.slice(x, np.array([0]), [start], [np.int64(4)]).tolist() == [1, 2, 3]
         assert TF.slice(x, np.array([0]), [start.add_(1)], [np.int64(4)]).tolist() == [2, 3]
+
+
+def test_slice_scatter_is_right_off_the_eager_route_for_overlapping_cotangents_and_complex_numbers():
+    x, grad = rand(3, 4), arange(6).unfold(0, 4, 1)
+    [got] = torch.func.vjp(lambda x: TF.slice_scatter(x, ones(3, 1), [1], [1], [2]), x)[1](grad)
+    assert got.tolist() == [[0, 0, 2, 3], [1, 0, 3, 4], [2, 0, 4, 5]]
+    z = torch.complex(x, x + 1).requires_grad_()
+    outs = [TF.slice_scatter(it, z[:, :1], [1], [1], [2]) for it in (z.conj(), z.conj().resolve_conj())]
+    assert_equal(*[(out, torch.autograd.grad(out, z, z)) for out in outs])
+
+
+def test_float8_takes_negative_steps_and_gradients(each_backend):
+    x = arange(4).to(torch.float8_e4m3fn).requires_grad_()
+    assert TF.slice(x, [0], [None], [None], [-1]).float().tolist() == [3, 2, 1, 0]
+    out = TF.slices(x, [np.s_[:2], np.s_[2:]], cat_dim=0)
+    assert torch.autograd.grad(out, x, out)[0].float().tolist() == [0, 1, 2, 3]
+
+
+def test_a_huge_step_takes_one_element_of_a_large_tensor(kernels):
+    x = rand(131073, 3)
+    assert_equal(TF.slices(x, [np.s_[:, :: 2**40], np.s_[:, 1 :: 2**40]], cat_dim=1), x[:, :2])
+
+
+def test_random_crops_soon_get_no_plans_and_crops_that_come_again_do():
+    x, random = torch.empty(2, 3, 224, 224, requires_grad=True), np.random.default_rng(0)
+
+    def step(corners):
+        out = TF.slices(x, [np.s_[..., top : top + 16, left : left + 16] for top, left in corners])
+        torch.autograd.grad(out, x, out)
+
+    with pretending() as launches:
+        for _ in range(FREE_PLANS):
+            step(random.integers(200, size=(16, 2)).tolist())
+        kept = len(SCATTER._decisions)
+        launches.clear()
+        for _ in range(50):
+            step(corners := random.integers(200, size=(16, 2)).tolist())
+        assert not launches and len(SCATTER._decisions) == kept > 0
+        step(corners)
+        assert launches

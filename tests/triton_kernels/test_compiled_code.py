@@ -17,7 +17,7 @@ from tilegrad.harness.entry import as_tuple
 from tilegrad.harness.offline import compiling_for
 from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
-from tilegrad.layers.core import routing
+from tilegrad.layers.core.decision import observe
 from tilegrad.triton_kernels.cards import CARDS
 from tilegrad.triton_kernels.launch import Launch
 
@@ -162,7 +162,7 @@ def test_multiplies_and_adds_are_fused_whatever_tritons_default():
 def test_calls_that_share_a_plan_compile_to_the_same_kernel():
     """The calls differ in everything that Triton specialises on."""
     hashes, decisions = {}, []
-    with compiling_for(90) as kernels, backend("triton"), routing.observe(decisions.append):
+    with compiling_for(90) as kernels, backend("triton"), observe(decisions.append):
         for offset, dtype, divisor, width in itertools.product(
             (0, 1, 8, 9), (FP16, FP32), (1, 16, 3.0, 2**40), (16, 17)
         ):

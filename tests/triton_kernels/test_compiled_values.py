@@ -12,7 +12,7 @@ from tilegrad import harness
 from tilegrad.harness import CATALOGUE, Array, Case, emulated
 from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
-from tilegrad.layers.core import routing
+from tilegrad.layers.core.decision import observe
 from tilegrad.triton_kernels.compat import KERNEL_NAMES
 from tilegrad.triton_kernels.convolution import banded
 from tilegrad.triton_kernels.launch import Plan, clear_caches
@@ -63,9 +63,9 @@ CASES = {f"far, {name}": case for name, case in FAR.items()} | {
 @pytest.mark.parametrize("label", CASES)
 def test_each_compiled_kernel_is_right(label, chip):
     decisions = []
-    with emulated(chip), routing.observe(decisions.append):
+    with emulated(chip), observe(decisions.append):
         check(*CASES[label], "cpu")
-    assert all(("columns" in it.plan.config.kwargs) == label.startswith("wide lanes") for it in decisions)
+    assert all(("columns" in it.plan.choices[0].config.kwargs) == label.startswith("wide lanes") for it in decisions)
 
 
 # Each is large enough for several programs to share a sum.
@@ -96,9 +96,9 @@ def test_every_tuning_candidate_is_right(label):
     """On a GPU if there is one."""
     (name, case), choose, decisions = TUNED[label], Plan.choose, []
     with emulated(90) if DEVICE == "cpu" else contextlib.nullcontext(), staging_two_images(9 * 12 * 10 * 2):
-        with routing.observe(decisions.append):
+        with observe(decisions.append):
             ran = check(name, case)
-        for index in range(1, max(len(decision.plan.candidates) for decision in decisions)):
+        for index in range(1, max(len(decision.plan.choices[0].candidates) for decision in decisions)):
 
             def choose_other(plan, key, candidates, *rest, index=index):
                 distinct = list(dict.fromkeys(candidates))

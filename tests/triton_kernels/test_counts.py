@@ -11,7 +11,7 @@ from tilegrad.bench import suite
 from tilegrad.harness import emulated
 from tilegrad.harness.offline import compiling_for
 from tilegrad.triton_kernels.convolution import planning
-from tilegrad.triton_kernels.convolution.geometry import Geometry
+from tilegrad.triton_kernels.convolution.geometry import Geometry, Gradients
 from tilegrad.triton_kernels.launch import signature_of
 from tilegrad.triton_kernels.layout import dense
 
@@ -28,14 +28,15 @@ def zeros(shape, order, dtype):
 
 def parts_of(shape, size, stride, group_channels, order, dtype, weight_dtype=FP32):
     """Each part's plan, with its operands."""
-    geometry = Geometry(stride, stride, 1, 1, *[size[0] // 2] * 2, *[size[1] // 2] * 2, shape[1] // group_channels)
+    padding, groups = [size[0] // 2] * 2 + [size[1] // 2] * 2, shape[1] // group_channels
+    geometry = Geometry(stride, stride, 1, 1, *padding, groups, channels_last=order == NHWC)
     x, weight = zeros(shape, order, dtype), zeros((shape[1], group_channels, *size), NCHW, weight_dtype)
     backward = zeros(geometry.out_shape(shape, weight.shape), order, dtype), x, weight
     settings = planning.FilterSettings(geometry, group_channels > 1 and dtype == FP32)
-    calls = {"filter": (planning.plan_filter_grad, settings, (False, True, False), backward)}
+    calls = {"filter": (planning.plan_filter_grad, settings, Gradients(weight=True), backward)}
     if group_channels == 1:
         calls["forward"] = planning.plan_forward, geometry, (True,), (x, weight, None)
-        calls["input"] = planning.plan_input_grad, geometry, (True, False, False), backward
+        calls["input"] = planning.plan_input_grad, geometry, Gradients(x=True), backward
     return {
         part: (planner.build(attrs, needs, signature_of(operands)), operands)
         for part, (planner, attrs, needs, operands) in calls.items()
@@ -51,7 +52,7 @@ def test_wide_lanes_need_few_instructions_for_each_element(shape, size, most_for
         for part, (plan, operands) in parts_of(shape, (size, size), 1, 1, NHWC, BF16).items():
             kernels.clear()
             plan.run(operands)
-            tile, kernel = plan.config.kwargs, kernels[0]
+            tile, kernel = plan.choices[0].config.kwargs, kernels[0]
             blocks_each = math.ceil(shape[0] * shape[3] / tile["columns"] / tile["lanes"] / kernel.grid[1])
             each = instructions_of(kernel, shape[2], blocks_each) / math.prod(shape)
             assert size * size < each <= (most_for_filter if part == "filter" else most_forward), (part, each)

@@ -9,7 +9,7 @@ from support import DEVICE, assert_equal, rand
 from tilegrad.harness import CATALOGUE, check_case
 from tilegrad.harness.runner import run_property
 from tilegrad.layers import functional as TF
-from tilegrad.layers.core import routing
+from tilegrad.layers.core.decision import observe
 from tilegrad.triton_kernels.assembly import planning
 from tilegrad.triton_kernels.convolution import banded
 from tilegrad.triton_kernels.division import tiling
@@ -19,7 +19,7 @@ from tilegrad.triton_kernels.launch import clear_caches
 @pytest.mark.parametrize("stride", [1, 2, 3])
 def test_tall_maps_are_cut_into_strips(stride, kernels):
     decisions = []
-    with routing.observe(decisions.append):
+    with observe(decisions.append):
         check(*convolution((1, 1, 67 * stride, 2), (4, 2), stride=stride))
     assert all(max(decision.plan.launches[0].grid[1:]) > 1 for decision in decisions)
 

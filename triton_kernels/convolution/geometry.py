@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilegrad.triton_kernels.compat import inline, tl
 from tilegrad.triton_kernels.launch import Operand
-from tilegrad.triton_kernels.layout import Ints, Layout, dense, format_order, memory_order, same_addresses
-from tilegrad.triton_kernels.primitives import Number, constant, convert, read, runtime, stride, widen
+from tilegrad.triton_kernels.layout import Ints, Layout, dense, memory_order, same_addresses
+from tilegrad.triton_kernels.primitives import Number, cast_to, constant, read, runtime, stride, widen
 
 CHANNELS, COLUMNS = 1, 3  # axes
 
@@ -24,6 +24,8 @@ class Geometry(NamedTuple):
     left: int
     right: int
     groups: int
+    padding_follows_size: bool = False  # as "same" does with a stride. A recorded call must work it out anew.
+    channels_last: bool = False  # the memory format of the output and of the input gradient
 
     @property
     def strides(self) -> tuple[int, int]:
@@ -33,22 +35,34 @@ class Geometry(NamedTuple):
     def dilations(self) -> tuple[int, int]:
         return self.row_dilation, self.column_dilation
 
+    @property
+    def order(self) -> Ints:
+        return (0, 2, 3, 1) if self.channels_last else (0, 1, 2, 3)
+
     def out_shape(self, x_shape: Sequence[int], filter_shape: Sequence[int]) -> Ints:
         rows = x_shape[2] + self.top + self.bottom - self.row_dilation * (filter_shape[2] - 1) - 1
         columns = x_shape[3] + self.left + self.right - self.column_dilation * (filter_shape[3] - 1) - 1
         return x_shape[0], filter_shape[0], rows // self.row_stride + 1, columns // self.column_stride + 1
 
 
+class Gradients(NamedTuple):
+    """One thing for each gradient of a convolution: whether it is needed, its layout, or itself."""
+
+    x: Any = False
+    weight: Any = False
+    bias: Any = False
+
+
 def output_layout(geometry: Geometry, x: Layout, filter_shape: Sequence[int]) -> Layout:
-    return dense(geometry.out_shape(x.shape, filter_shape), format_order(x.shape, x.strides), x.dtype)
+    return dense(geometry.out_shape(x.shape, filter_shape), geometry.order, x.dtype)
 
 
-def gradient_layouts(x: Layout, weight: Layout) -> list[Layout]:
-    """Those of dx, dw and the bias gradient. DDP wants dw to have the filter's strides, on axes of length 1 too."""
+def gradient_layouts(geometry: Geometry, x: Layout, weight: Layout) -> Gradients:
+    """DDP wants dw to have the filter's strides, on axes of length 1 too."""
     dw = dense(weight.shape, memory_order(weight.shape, weight.strides), weight.dtype)
     if same_addresses(weight, dw.strides):
         dw = weight
-    return [dense(x.shape, format_order(x.shape, x.strides), x.dtype), dw, Layout(weight.shape[:1], (1,), weight.dtype)]
+    return Gradients(dense(x.shape, geometry.order, x.dtype), dw, Layout(weight.shape[:1], (1,), weight.dtype))
 
 
 class Taps(NamedTuple):
@@ -168,7 +182,7 @@ def tap(strides: tl.tuple, which: tl.tensor, row: tl.tensor, column: tl.tensor, 
 @inline
 def load_parameter(pointers: tl.tensor, mask: tl.tensor, source: tl.tensor) -> tl.tensor:
     """Reads weights in place and rounds them to the dtype of `source`, as autocast would have."""
-    return convert(tl.load(pointers, mask, 0), source.dtype.element_ty)
+    return cast_to(tl.load(pointers, mask, 0), source.dtype.element_ty)
 
 
 @inline

@@ -9,7 +9,14 @@ import torch
 
 from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.convolution import banded, direct, gemm, sliding, sliding_tiles
-from tilegrad.triton_kernels.convolution.geometry import Geometry, Stencil, gradient_layouts, output_layout, stencil_of
+from tilegrad.triton_kernels.convolution.geometry import (
+    Geometry,
+    Gradients,
+    Stencil,
+    gradient_layouts,
+    output_layout,
+    stencil_of,
+)
 from tilegrad.triton_kernels.convolution.problem import Correlation, FilterGradient
 from tilegrad.triton_kernels.convolution.routes import expected_gains
 from tilegrad.triton_kernels.launch import LimitError, Needs, Operand, Plan, Planner
@@ -30,7 +37,10 @@ class FilterSettings(NamedTuple):
 def _check_limits(geometry: Geometry, weight: Operand) -> None:
     if max(weight.shape[2:]) > MAX_FILTER_SIDE:
         raise LimitError(f"the filter is {weight.shape[2:]}, and the kernels take sides of at most {MAX_FILTER_SIDE}")
-    if max(geometry[:-1]) > MAX_SPACING:
+    if (
+        max(*geometry.strides, *geometry.dilations, geometry.top, geometry.bottom, geometry.left, geometry.right)
+        > MAX_SPACING
+    ):
         raise LimitError(f"the kernels take strides, dilations and paddings of at most {MAX_SPACING}, got {geometry}")
 
 
@@ -42,7 +52,7 @@ def _choose(
     traits = (
         f"{group_channels}to{filters // geometry.groups}" + ("tf32" if allow_tf32 else ""),
         "k{}x{}s{}x{}d{}x{}".format(height, width, *geometry.strides, *geometry.dilations),
-        "nhwc" if is_channels_last(x.shape, x.strides) else "nchw",
+        "nhwc" if geometry.channels_last else "nchw",
         f"w{next_power_of_2(x.shape[3])}c{next_power_of_2(x.shape[1])}",
     )
     gain = getattr(expected_gains(geometry, x.layout, weight.shape, allow_tf32), part)
@@ -74,8 +84,8 @@ def plan_forward(
 def plan_input_grad(
     plan: Plan, geometry: Geometry, needs: Needs, grad: Operand, x: Operand, weight: Operand
 ) -> list[Operand]:
-    """For depthwise filters only. `x` gives the result its shape and memory format."""
-    dx = plan.allocate(gradient_layouts(x.layout, weight.layout)[0])
+    """For depthwise filters only. `x` gives the result its shape."""
+    dx = plan.allocate(gradient_layouts(geometry, x.layout, weight.layout).x)
     problem = Correlation(
         grad,
         weight,
@@ -90,12 +100,12 @@ def plan_input_grad(
 
 @Planner
 def plan_filter_grad(
-    plan: Plan, settings: FilterSettings, needs: Needs, grad: Operand, x: Operand, weight: Operand
+    plan: Plan, settings: FilterSettings, needs: Gradients, grad: Operand, x: Operand, weight: Operand
 ) -> list[Operand | None]:
     """dw and, if needed, the bias gradient. `weight` gives them their shape, strides and dtype."""
     _check_limits(settings.geometry, weight)
-    _, dw_layout, bias_layout = gradient_layouts(x.layout, weight.layout)
-    dw, dbias = plan.allocate(dw_layout), plan.allocate(bias_layout) if needs[2] else None
+    layouts = gradient_layouts(settings.geometry, x.layout, weight.layout)
+    dw, dbias = plan.allocate(layouts.weight), plan.allocate(layouts.bias) if needs.bias else None
     stencil = stencil_of(settings.geometry, weight.shape)
     problem = FilterGradient(x, grad, dw, dbias, stencil, settings.allow_tf32, plan.card)
     by_rows, by_bands = sliding_tiles.filter_candidates(problem), banded.filter_candidates(problem)

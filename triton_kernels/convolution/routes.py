@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tilegrad.triton_kernels.convolution.geometry import Geometry
-from tilegrad.triton_kernels.layout import Ints, Layout, is_channels_last
+from tilegrad.triton_kernels.layout import Ints, Layout
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 HALF, ANY = (FP16, BF16), (FP16, BF16, FP32)
@@ -71,7 +71,7 @@ NO_GAIN = Gains()
 def gains_per_product(geometry: Geometry, x: Layout, filter_shape: Ints, allow_tf32: bool) -> Gains:
     """For each part of a convolution, the gain of the first rule that gives it one."""
     filters, group_channels, size, width = filter_shape
-    channels_last, stride, columns = is_channels_last(x.shape, x.strides), geometry.row_stride, x.shape[3]
+    channels_last, stride, columns = geometry.channels_last, geometry.row_stride, x.shape[3]
     is_square = size == width and geometry.dilations == (1, 1) and stride == geometry.column_stride
     if not is_square or filters != x.shape[1] or geometry.groups == 1:
         return NO_GAIN

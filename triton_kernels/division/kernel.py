@@ -6,7 +6,7 @@ import functools
 from typing import NamedTuple
 
 from tilegrad.triton_kernels.compat import inline, kernel, tl
-from tilegrad.triton_kernels.primitives import Number, convert, offset_of, read, store, unravel
+from tilegrad.triton_kernels.primitives import Number, cast_to, offset_of, read, store, unravel
 
 # A tile has four dimensions, each a group of the tensors' axes. The first summed result is summed over OUTER and
 # INNER, where INNER holds such axes that lie innermost in memory. If there is a second, it is summed over CROSS.
@@ -66,7 +66,7 @@ def _load(
         if operands[slot] is not None:
             if (strides[slot][OUTER] is not None or strides[slot][INNER] is not None) == IN_LOOP:
                 pointers, mask = _address(operands[slot], strides[slot], tile, INDEX)
-                value = convert(tl.load(pointers, mask, 1.0), value.dtype)
+                value = cast_to(tl.load(pointers, mask, 1.0), value.dtype)
         loaded = loaded + (value,)
     return loaded
 
