@@ -1,4 +1,4 @@
-"""`tilegrad-bench`: run, tune, report, plot and compare."""
+"""`tilegrad-bench`: run, tune, report, host, plot and compare."""
 
 import argparse
 import contextlib
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from tilegrad.bench import measure, models, results, static, suite, text, tune
+from tilegrad.bench import host, measure, models, results, static, suite, text, tune
 from tilegrad.bench.comparison import compare
 from tilegrad.bench.operators import OPERATIONS
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import LAYOUTS, MODEL, BenchCase, Workload
-from tilegrad.bench.timing import GpuClock
+from tilegrad.bench.timing import CpuClock, GpuClock
 from tilegrad.harness.commands import count, dtype_named, environment, writable
 from tilegrad.harness.workers import in_parallel, worker_count
 from tilegrad.triton_kernels import tuning
@@ -73,6 +73,8 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", parents=[choice], help="time tilegrad against PyTorch")
     run.add_argument("--csv", type=writable, metavar="FILE", help="default: a new results*.csv in this folder")
     run.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    run.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu times what gains with no kernel")
+    commands.add_parser("host", parents=[choice], help="time what Python costs, against PyTorch's own calls")
     commands.add_parser("tune", parents=[choice], help="find and store the best configurations for this GPU")
     report = commands.add_parser("report", parents=[choice], help="check, tune and time as much as a budget allows")
     report.add_argument("--minutes", type=_minutes, default=8, help="default: 8")
@@ -115,15 +117,25 @@ def _own_cases(options: argparse.Namespace, layouts: Sequence[str]) -> list[Benc
     return cases
 
 
+def _is_for_a_cpu(options: argparse.Namespace) -> bool:
+    return options.command == "run" and options.device == "cpu"
+
+
 def _cases(options: argparse.Namespace) -> list[BenchCase]:
     layouts = options.layout or LAYOUTS
     if options.op or options.model:
         cases = _own_cases(options, layouts)
     elif options.shape or options.set:
         raise ValueError("--shape and --set need --op or --model")
+    elif not options.suite and options.command == "host":
+        cases = suite.for_the_host(options.dtype, layouts)
+    elif not options.suite and _is_for_a_cpu(options):
+        cases = suite.for_a_cpu(options.dtype, layouts)
     else:
         is_full = options.suite == "full" or (options.command == "report" and not options.suite)
         cases = (suite.full if is_full else suite.quick)(options.dtype, layouts)
+    if options.command == "host":
+        cases = [case for case in cases if case.phase in ("forward", "step")]
     cases = [case for case in cases if re.search(options.match, case.label())]
     if not cases:
         raise ValueError("no case is left by --match, --dtype and --layout")
@@ -200,6 +212,14 @@ def _report(options: argparse.Namespace, clock: GpuClock | None) -> int:
     return 0 if is_right else 1
 
 
+def _host(options: argparse.Namespace, clock: GpuClock | None) -> int:
+    cases = _cases(options)
+    if clock is None:
+        raise ValueError("host time is that of launching kernels, which needs a GPU, and there is none")
+    print(host.table(list(host.measure(cases))))
+    return 0
+
+
 def _list(options: argparse.Namespace) -> int:
     cases = _cases(options)
     if options.command == "report":
@@ -229,10 +249,12 @@ def main(argv: Sequence[str] | None = None, clock: GpuClock | None = None) -> in
             return _plot(options)
         if options.list:
             return _list(options)
+        if _is_for_a_cpu(options):
+            return _run(options, CpuClock())
         if clock is None and (INTERPRETING or not HAS_TRITON):
             raise ValueError("benchmarks need Triton's compiler: install Triton, and do not set TRITON_INTERPRET")
         clock = clock or (GpuClock() if torch.cuda.is_available() else None)
-        return {"run": _run, "tune": _tune, "report": _report}[options.command](options, clock)
+        return {"run": _run, "tune": _tune, "report": _report, "host": _host}[options.command](options, clock)
     except BrokenPipeError:  # as after `--list | head`
         return 0
     except ModuleNotFoundError as error:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from tilegrad.bench.results import Row, identity
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import BenchCase
-from tilegrad.bench.timing import GpuClock
+from tilegrad.bench.timing import CpuClock, GpuClock
 from tilegrad.bench.values import WrongResult
 from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.commands import environment
@@ -40,8 +40,9 @@ def fresh_start(clock: GpuClock) -> Iterator[None]:
         torch.backends.cudnn.benchmark = previous
 
 
-def variants_of(case: BenchCase, with_compile: bool) -> list[str]:
-    return [name for name, it in VARIANTS.items() if it.takes(case) and (with_compile or not it.is_compiled)]
+def variants_of(case: BenchCase, with_compile: bool, clock: GpuClock | None = None) -> list[str]:
+    names = ("auto", "eager", "compile") if isinstance(clock, CpuClock) else VARIANTS
+    return [name for name in names if VARIANTS[name].takes(case) and (with_compile or not VARIANTS[name].is_compiled)]
 
 
 def _warm_variant(case: BenchCase, variant: str, clock: GpuClock) -> None:
@@ -52,7 +53,9 @@ def _warm_variant(case: BenchCase, variant: str, clock: GpuClock) -> None:
 
 def warm_ups(case: BenchCase, clock: GpuClock, with_compile: bool) -> list[Callable[[], None]]:
     """Jobs that fill Triton's and Inductor's caches on disk."""
-    return [functools.partial(_warm_variant, case, variant, clock) for variant in variants_of(case, with_compile)]
+    return [
+        functools.partial(_warm_variant, case, variant, clock) for variant in variants_of(case, with_compile, clock)
+    ]
 
 
 def _quietly(job: Callable[[], None]) -> None:
@@ -75,7 +78,7 @@ def _copy_us(clock: GpuClock, floor_bytes: int) -> float:
 
 
 def measure(case: BenchCase, clock: GpuClock, with_compile: bool = True) -> Row:
-    row, variants = identity(case), variants_of(case, with_compile)
+    row, variants = identity(case), variants_of(case, with_compile, clock)
     with fresh_start(clock):
         subject = subject_of(case, clock.device)
         subject.check([variant for variant in variants if VARIANTS[variant].is_ours])
@@ -93,7 +96,8 @@ def measure(case: BenchCase, clock: GpuClock, with_compile: bool = True) -> Row:
                 row[f"{variant}_device_us"] = median
                 row[f"{variant}_spread"] = (max(samples) - min(samples)) / median
                 row[f"{variant}_wall_us"] = clock.wall_us(calls, median)
-                row[f"{variant}_peak_mb"] = clock.peak_bytes(calls[0]) / 1e6
+                if (peak := clock.peak_bytes(calls[0])) is not None:
+                    row[f"{variant}_peak_mb"] = peak / 1e6
                 if floor_bytes:
                     row[f"{variant}_gb_s"] = floor_bytes / median / 1e3
     return row

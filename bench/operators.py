@@ -119,6 +119,7 @@ def slices(shape: Ints, pattern: str = "qkv") -> Operation:
     patterns: dict[str, list[Any]] = {
         "qkv": [np.s_[..., part * third : (part + 1) * third] for part in range(3)],
         "focus": [np.s_[..., row::2, column::2] for column in (0, 1) for row in (0, 1)],
+        "rows": list(range(shape[0])),
         "stencil": [(..., inner[row], inner[column]) for row, column in ((0, 0), (-1, 0), (1, 0), (0, -1), (0, 1))],
     }
     if pattern not in patterns:

@@ -167,7 +167,7 @@ class ModelSubject:
         want = models.repeatable_gradients(self.stock, x, self.penalty)
         if not want.isfinite().all() or not want.any():
             raise WrongResult("the model's own gradients are all zero or not finite, so they can prove nothing")
-        with backend("triton"):
+        with backend(VARIANTS[variants[0]].backend):
             got = models.repeatable_gradients(self.converted, x, self.penalty)
         _require("the converted model", relative_error([got], [want]), MODEL_ERROR)
 

@@ -186,6 +186,34 @@ def quick(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[BenchCas
     ]
 
 
+def for_the_host(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[BenchCase]:
+    """Tensors so small that a GPU keeps up, on which a converted convolution steps aside; then whole models."""
+    small = 8, 32, 14, 14
+    workloads = [
+        Workload("divide", small, {"divisor": (32, 1, 1)}),
+        Workload("channel_shuffle", small, {}),
+        Workload("cat_shuffle", small, {}),
+        Workload("conv2d", small, {}),
+    ]
+    names = "mobilenet_v2", "efficientnet_b0", "convnext_tiny", "resnext50_32x4d", "shufflenet_v2_x1_0"
+    models = [*(_model(name, 8) for name in names), _model("shufflenet_v2_x1_0", 128), _model("mobilenet_v2", 128)]
+    cases = list(cases_of([*workloads, *models], dtypes or DTYPES[:1], layouts))
+    return [case for case in cases if case.interface == "function" or case.workload.family in ("conv2d", MODEL)]
+
+
+def for_a_cpu(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[BenchCase]:
+    """What changes with no kernel: the double backward of a convolution, and the gradients of slices and divisions."""
+    convolutions = [_convolution(*layer, batch=8) for layer in ((144, 28, 3, 3, 1, 1, 0), (384, 14, 7, 7, 1, 1, 1))]
+    others = [
+        *_of("slices", "pattern", ((64, 512, 512), "stencil"), ((8, 3, 640, 640), "focus"), ((64, 64, 512), "rows")),
+        *_of("divide", "divisor", ((4096, 4096), None), ((32, 256, 28, 28), (256, 1, 1))),
+    ]
+    cases = [case for case in cases_of(convolutions, dtypes or ["float32"], layouts) if case.phase == "second"]
+    cases += [case for case in cases_of(others, dtypes or ["float32"], layouts) if case[3:] == ("step", "function")]
+    penalties = cases_of([_model("mobilenet_v2", 2)], dtypes or ["float32"], layouts)
+    return cases + [case._replace(phase="penalty") for case in penalties]
+
+
 class Round(NamedTuple):
     """Cases that a report compiles side by side, and then times."""
 

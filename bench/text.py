@@ -43,7 +43,7 @@ def table(rows: Sequence[Row]) -> str:
             row.get("copy_device_us"),
             row.get("auto_gb_s"),
             times(row, "wall_us"),
-            f"{row['auto_peak_mb']:.0f} / {row['eager_peak_mb']:.0f}",
+            f"{row['auto_peak_mb']:.0f} / {row['eager_peak_mb']:.0f}" if "auto_peak_mb" in row else None,
             f"{row['auto_spread']:.0%}",
             f"{speed_up(row):.2f}x / {speed_up(row, 'wall_us'):.2f}x",
         )

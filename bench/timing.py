@@ -4,7 +4,9 @@ import contextlib
 import itertools
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -69,7 +71,7 @@ class GpuClock:
             samples.append((time.perf_counter() - start) * 1e6 / count)
         return statistics.median(samples)
 
-    def peak_bytes(self, call: Callable[[], object]) -> int:
+    def peak_bytes(self, call: Callable[[], object]) -> int | None:
         """The most that one call allocates, its results included."""
         # Autograd's thread frees a backward pass's tensors after the pass has returned, and before it starts the next.
         nothing = torch.empty(0, device=self.device, requires_grad=True)
@@ -85,3 +87,25 @@ class GpuClock:
 
         turns = itertools.cycle(calls)
         return do_bench_cudagraph(lambda: next(turns)(), rep=3, return_mode="median") * 1000
+
+
+class CpuClock(GpuClock):
+    """The host is the device, so both times are one."""
+
+    device, processes = "cpu", 0
+
+    def session(self) -> Any:
+        return contextlib.nullcontext()
+
+    def rotations(self, touched_bytes: int) -> int:
+        return 1
+
+    def device_us(self, calls: Calls) -> list[float]:
+        count, seconds = timeit.Timer(calls[0]).autorange()
+        return [total * 1e6 / count for total in timeit.repeat(calls[0], number=count, repeat=3 if seconds > 1 else 5)]
+
+    def wall_us(self, calls: Calls, device_us: float) -> float:
+        return device_us
+
+    def peak_bytes(self, call: Callable[[], object]) -> None:
+        """PyTorch keeps no count of it."""

@@ -20,7 +20,7 @@ def _stock_way(kept: Tensor, changed: Tensor) -> Way:
     return way._replace(attrs=way.attrs._replace(contiguous=True))
 
 
-_offer = Offer(_stock_way, weigh, HostCost(0, 30))
+_offer = Offer(_stock_way, weigh, HostCost(2, 13))
 
 
 class InvertedResidual(shufflenetv2.InvertedResidual):

@@ -111,11 +111,9 @@ def _checked_dtype(x: Tensor, **others: Tensor | None) -> torch.dtype:
 
 
 def context() -> Hashable:
-    """The global state that a convolution's way rests on."""
-    autocast: Any = compat.is_any_autocast_enabled()
-    if autocast:
-        autocast = [torch.is_autocast_enabled(it) and torch.get_autocast_dtype(it) for it in ("cuda", "cpu")]
-    return autocast and tuple(autocast), compat.has_saved_tensor_hooks(), compat.is_cudnn_enabled()
+    """The global state that a convolution's way rests on, beyond the dispatcher's."""
+    autocast = compat.is_any_autocast_enabled() and (torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu"))
+    return autocast, compat.has_saved_tensor_hooks(), compat.is_cudnn_enabled()
 
 
 def convolution_way(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Way:

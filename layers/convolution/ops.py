@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tilegrad.layers.convolution import formulas
 from tilegrad.layers.core import compat
-from tilegrad.layers.core.decision import Decision, Part, Results, judge
+from tilegrad.layers.core.decision import Decision, Part, Results, Run, judge
 from tilegrad.layers.core.operator import THE_RESULT, Operator, as_layout, wanted
 from tilegrad.layers.core.registered import RegisteredOperator, Schema
 from tilegrad.layers.core.routing import Route
@@ -26,8 +26,6 @@ from tilegrad.triton_kernels.layout import Layout, dense, is_channels_last, layo
 ONLY_INPUT, ONLY_FILTER = Gradients(x=True), Gradients(weight=True)
 MIN_REORDERED_ELEMENTS = 2**18
 NOT_DEPTHWISE = "only depthwise filters have a kernel for this"
-
-Run = Callable[[tuple[Any, ...]], Results]
 
 
 def _reordered(geometry: Geometry, signature: Signature, maps: int) -> tuple[Signature, Callable[[Run], Run]]:
@@ -82,19 +80,22 @@ class Convolution(Operator):
         return CONVOLUTION_GRADIENTS(ctx.route, ctx.attrs, Gradients(*wanted(ctx)), grad, *ctx.saved_tensors)
 
 
+def _library_allows_tf32() -> bool:
+    """The setting of the library that PyTorch would use."""
+    return compat.fp32_precision("cuda", "conv" if compat.is_cudnn_enabled() else "matmul") == "tf32"
+
+
 def _allows_tf32(signature: Signature) -> bool:
-    """Depthwise filters keep float32 accuracy. Others follow the library that PyTorch would use, call by call."""
+    """Depthwise filters keep float32 accuracy."""
     (_, _, dtype, *_), _, (filter_shape, *_) = signature
-    if filter_shape[1] == 1 or dtype != torch.float32:
-        return False
-    library = torch.backends.cudnn.conv if compat.is_cudnn_enabled() else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    return library.fp32_precision == "tf32"
+    return filter_shape[1] > 1 and dtype == torch.float32 and _library_allows_tf32()
 
 
 class ConvolutionGradients(Operator):
     """From grad, x and the filter. The gradients for x and for the filter may each be a kernel's or ATen's."""
 
     planner = plan_filter_grad
+    context = staticmethod(_library_allows_tf32)
 
     def formula(self, geometry: Geometry, needs: Gradients, grad: Tensor, x: Tensor, weight: Tensor) -> Results:
         return formulas.gradients(geometry, needs, grad, x, weight)
@@ -110,9 +111,6 @@ class ConvolutionGradients(Operator):
 
     def _filter_with_torch(self, settings: FilterSettings, needs: Gradients, *operands: Tensor) -> Results:
         return self.with_torch(settings.geometry, needs, *operands)[1:]
-
-    def decision(self, route: Route, attrs: Any, needs: Needs, signature: Signature, setting: Any = None) -> Decision:
-        return super().decision(route, attrs, needs, signature, _allows_tf32(signature))
 
     def decide(self, route: Route, geometry: Geometry, needs: Any, signature: Signature) -> Decision:
         signature, after_copies = _reordered(geometry, signature, maps=2)

@@ -44,7 +44,7 @@ def _weigh(route: Route, geometry: Geometry, x: Tensor, weight: Tensor, bias: Te
     return savings_of(route, geometry, layouts, x.device)
 
 
-_offer = Offer(_stock_way, _weigh, HostCost(15, 100), context)
+_offer = Offer(_stock_way, _weigh, HostCost(4, 31), context)
 
 
 def _converted(layer: Any, may_step_aside: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

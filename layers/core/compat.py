@@ -20,19 +20,24 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_cudnn_enabled = _C._get_cudnn_enabled
+fp32_precision = _C._get_fp32_precision_getter
 any_requires_grad = _C._any_requires_grad  # type: ignore[attr-defined]
 below_autograd = _C._AutoDispatchBelowAutograd
 is_jit_tracing = _C._is_tracing
 dispatch_mode_count = _C._len_torch_dispatch_stack
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_wrapped = _C._dispatch_isTensorSubclassLike  # batched, functional, meta or sparse; any tensor under a dispatch mode
 _is_functorch_active = _C._are_functorch_transforms_active
 
 
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _is_functorch_active() or forward_ad._current_level >= 0
+    return _is_functorch_active() or forward_level() >= 0
+
+
+def forward_level() -> int:
+    return forward_ad._current_level
 
 
 def is_exporting() -> bool:
@@ -46,12 +51,12 @@ def is_recording() -> bool:
 
 
 def is_plain_type(value: Any) -> bool:
-    return type(value) in _PLAIN_TYPES
+    return type(value) in PLAIN_TYPES
 
 
 def has_plain_types(operands: tuple[Any, ...]) -> bool:
     for operand in operands:  # noqa: SIM110
-        if type(operand) not in _PLAIN_TYPES and isinstance(operand, torch.Tensor):
+        if type(operand) not in PLAIN_TYPES and isinstance(operand, torch.Tensor):
             return False
     return True
 
@@ -59,7 +64,7 @@ def has_plain_types(operands: tuple[Any, ...]) -> bool:
 def are_plain(operands: tuple[Any, ...]) -> bool:
     """Whether pointer, shape and strides tell the whole truth about every tensor, and nothing records the call."""
     for operand in operands:
-        if type(operand) in _PLAIN_TYPES:
+        if type(operand) in PLAIN_TYPES:
             if (
                 _is_wrapped(operand)
                 or operand.is_neg()
@@ -70,7 +75,15 @@ def are_plain(operands: tuple[Any, ...]) -> bool:
                 return False
         elif isinstance(operand, torch.Tensor):
             return False
-    return not (_is_functorch_active() or forward_ad._current_level >= 0 or is_jit_tracing())
+    return not (is_transforming() or is_jit_tracing())
+
+
+def guard_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells whether others have these tensors' types, layouts, devices, need for gradients and dispatch keys.
+
+    The keys include the thread's own, so it also sees modes, transforms, tracing and whether autocast is on.
+    """
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_only_observed(operands: tuple[Any, ...]) -> bool:

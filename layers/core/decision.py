@@ -1,44 +1,19 @@
 """The one place where a kernel is chosen over PyTorch. Eager calls, torch.compile and `explain` all get its verdict."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from tilegrad.layers.core import compat, routing
 from tilegrad.layers.core.routing import Route
-from tilegrad.triton_kernels.launch import LimitError, Needs, Plan, Planner, Signature, device_of, on_clear
+from tilegrad.triton_kernels.launch import LimitError, Needs, Plan, Planner, Signature, device_of
 
 Results = tuple[Any, ...]  # tensors, with None for those not needed
+Run = Callable[[tuple[Any, ...]], Results]  # from the operands
 
 NOT_FASTER = "no kernel is known to be faster"
-MAX_WEIGHT = 4096  # of what one cache keeps. A plan weighs 1, and more if it has many windows.
-
-
-class Memo(dict[Hashable, Any]):
-    """A cache that is read as a plain dict, and that drops its oldest entries when they weigh too much."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._weights: dict[Hashable, int] = {}
-        self._total, self._lock = 0, threading.Lock()
-        on_clear(self.clear)
-
-    def keep(self, key: Hashable, value: Any, weight: int) -> None:
-        with self._lock:
-            self._total += weight - self._weights.pop(key, 0)
-            while self._total > MAX_WEIGHT and self._weights:
-                oldest = next(iter(self._weights))
-                self._total -= self._weights.pop(oldest)
-                del self[oldest]
-            self[key], self._weights[key] = value, weight
-
-    def clear(self) -> None:
-        with self._lock:
-            super().clear()
-            self._weights, self._total = {}, 0
 
 
 class Part(NamedTuple):
@@ -92,7 +67,7 @@ class Decision(NamedTuple):
 
     route: Route
     attrs: Any
-    run: Callable[[tuple[Any, ...]], Results]
+    run: Run
     parts: tuple[Part, ...] = ()
     weight: int = 1  # in a cache; 0 if it must not be kept
     is_small: bool = False  # whether a spare gradient costs less than finding out that it is one

@@ -1,6 +1,5 @@
 """The way in for a function or a converted layer. A warm call is one look-up, the allocations and the launches."""
 
-import functools
 import marshal
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -9,7 +8,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tilegrad.layers.core import compat, routing
-from tilegrad.layers.core.decision import NOT_FASTER, Memo, Results, notify, observers
+from tilegrad.layers.core.caches import WarmCalls
+from tilegrad.layers.core.decision import NOT_FASTER, Results, Run, notify, observers
 from tilegrad.layers.core.operator import Operator, plain_signature
 from tilegrad.layers.core.routing import Route
 from tilegrad.layers.core.savings import HostCost, Savings
@@ -28,12 +28,12 @@ class Way(NamedTuple):
     def go(self, route: Route, *operands: Any) -> Results:
         return self.operator(route, self.attrs, self.needs, *(self.adapt(*operands) if self.adapt else operands))
 
-    def bind(self, route: Route, signature: Signature) -> tuple[Callable[..., Results], int]:
-        """The call for operands of one signature, and its weight in a cache."""
+    def bind(self, route: Route, signature: Signature, operands: tuple[Any, ...]) -> tuple[Run, int]:
+        """The call for operands like these, and its weight in a cache."""
         if self.adapt:
-            return functools.partial(self.go, route), int(self.is_lasting)
+            return lambda operands: self.go(route, *operands), int(self.is_lasting)
         decision = self.operator.decision(route, self.attrs, self.needs, signature)
-        return functools.partial(self.operator.perform, decision), decision.weight * self.is_lasting
+        return self.operator.bound(decision, operands), decision.weight * self.is_lasting
 
 
 class Entrance:
@@ -43,27 +43,26 @@ class Entrance:
     """
 
     def __init__(self, check: Callable[..., Way], context: Callable[[], Hashable] | None = None) -> None:
-        self.check, self.context, self._known = check, context, Memo()
+        self.check, self.context, self._warm = check, context, WarmCalls()
 
-    def _key(self, route: Route, settings: tuple[Any, ...], signature: Signature) -> Hashable:
-        """As bytes, settings may be lists, and 2 differs from 2.0 and 1 from True. None if one is a tensor."""
+    def _find(self, route: Route, settings: tuple[Any, ...], operands: tuple[Any, ...]) -> tuple[Hashable, Any]:
+        """As bytes, settings may be lists, and 2 differs from 2.0 and 1 from True. A tensor among them has no key."""
         try:
-            return route, marshal.dumps(settings, 2), signature, self.context and self.context()
+            return self._warm.find((route, marshal.dumps(settings, 2), self.context and self.context()), operands)
         except ValueError:
-            return None
+            return None, None
 
     def __call__(self, settings: tuple[Any, ...], *operands: Any) -> Results:
         if is_dynamo_compiling():
             return self.check(*operands, *settings).go(routing.state.route, *operands)
-        route, signature = routing.current(), plain_signature(operands)
-        if signature is None:
-            return self.check(*operands, *settings).go(route, *operands)
-        key = self._key(route, settings, signature)
-        if (run := self._known.get(key)) is None:
-            run, weight = self.check(*operands, *settings).bind(route, signature)
-            if key and weight:
-                self._known.keep(key, run, weight)
-        return run(*operands)
+        key, run = self._find(route := routing.current(), settings, operands)
+        if run is None:
+            way = self.check(*operands, *settings)
+            if (signature := plain_signature(operands)) is None:
+                return way.go(route, *operands)
+            run, weight = way.bind(route, signature, operands)
+            self._warm.remember(key, operands, run, weight)
+        return run(operands)
 
 
 class SteppedAside(NamedTuple):
@@ -73,9 +72,10 @@ class SteppedAside(NamedTuple):
 
 
 class _Terms(NamedTuple):
-    run: Callable[..., Results] | None  # None if only PyTorch can take the call
-    savings: Savings | None = None  # None if no kernel would run
-    reason: str = ""
+    run: Run | None  # None if only PyTorch can take the call
+    pays: bool = False  # whether its kernels save more than the call costs the host
+    has_kernels: bool = False
+    reason: str = ""  # for stepping aside
 
 
 class Offer(Entrance):
@@ -104,30 +104,26 @@ class Offer(Entrance):
     def _terms(self, route: Route, settings: tuple[Any, ...], signature: Signature, operands: Any) -> _Terms:
         if (way := self.way_for(settings, operands)) is None:
             return _Terms(None, reason="this input is not one that tilegrad takes")
-        run, _ = way.bind(route, signature)
+        run, _ = way.bind(route, signature, operands)
+        if route.backend == "triton":
+            return _Terms(run, pays=True)
         if reason := routing.why_torch(route.backend, device_of(signature)):
             return _Terms(run, reason=reason)
         savings = self.weigh(route, way.attrs, *operands)
-        if not savings.has_kernels():
-            return _Terms(run, reason=NOT_FASTER)
-        return _Terms(run, savings, "kernels would save less time than the layer costs")
+        reason = "kernels would save less time than the layer costs" if savings.has_kernels() else NOT_FASTER
+        return _Terms(run, savings.exceed(self.cost, operands, torch.is_grad_enabled()), savings.has_kernels(), reason)
 
     def take(self, may_step_aside: bool, settings: tuple[Any, ...], *operands: Any) -> Results | None:
-        route, signature = routing.current(), plain_signature(operands)
-        if signature is None:
-            way = None if may_step_aside or not compat.is_only_observed(operands) else self.way_for(settings, operands)
-            return way and way.go(route, *operands)
-        key = self._key(route, settings, signature)
-        if (terms := self._known.get(key)) is None:
-            terms = self._terms(route, settings, signature, operands)
-            if key:
-                self._known.keep(key, terms, 1)
-        run, savings, reason = terms
-        if run is not None:
-            if not may_step_aside or route.backend == "triton":
-                return run(*operands)
-            if savings and (savings.exceed(self.cost, operands, torch.is_grad_enabled()) or routing.is_capturing()):
-                return run(*operands)
+        key, terms = self._find(route := routing.current(), settings, operands)
+        if terms is None:
+            if (signature := plain_signature(operands)) is None:
+                is_taken = not may_step_aside and compat.is_only_observed(operands)
+                way = self.way_for(settings, operands) if is_taken else None
+                return way and way.go(route, *operands)
+            self._warm.remember(key, operands, terms := self._terms(route, settings, signature, operands), 1)
+        run, pays, has_kernels, reason = terms
+        if run and (pays or not may_step_aside or (has_kernels and routing.is_capturing())):
+            return run(operands)
         if observers:
             notify(SteppedAside(reason))
         return None

@@ -6,14 +6,15 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from tilegrad.layers.core import compat, routing
-from tilegrad.layers.core.decision import Decision, Memo, Part, Results, judge
+from tilegrad.layers.core.caches import Memo, WarmCalls
+from tilegrad.layers.core.decision import Decision, Part, Results, Run, judge
 from tilegrad.layers.core.routing import Route
 from tilegrad.triton_kernels.cards import host
 from tilegrad.triton_kernels.launch import Needs, Planner, Signature, device_of, signature_of
@@ -49,6 +50,7 @@ class Operator:
     formula: Callable[..., Results]
     backward: Callable[..., Sequence[torch.Tensor | None]]
     not_differentiable: tuple[int, ...] = ()  # results
+    context: Callable[[], Hashable] | None = None  # gives whatever global state `decide` reads
 
     def __init__(self) -> None:
         def forward(ctx: Any, decision: Decision, *operands: Any) -> Results:
@@ -69,7 +71,7 @@ class Operator:
         body = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         self.apply = compat.direct_apply(type(type(self).__name__, (torch.autograd.Function,), body))
         self.registered: Callable[..., Results] | None = None  # A `RegisteredOperator` sets it.
-        self._decisions = Memo()
+        self._decisions, self._warm = Memo(), WarmCalls()
 
     def with_torch(self, *arguments: Any, **_: Any) -> Results:
         """What stands in for the kernel on route 1. It is never differentiated, so it may work in place."""
@@ -87,9 +89,9 @@ class Operator:
         part = Part(self.planner, self.with_torch, attrs, needs, signature, reason)
         return Decision(route, attrs, part.run, (part,))
 
-    def decision(self, route: Route, attrs: Any, needs: Needs, signature: Signature, setting: Any = None) -> Decision:
-        """`decide`, cached. `setting` is whatever else `decide` reads."""
-        key = route, attrs, needs, signature, setting
+    def decision(self, route: Route, attrs: Any, needs: Needs, signature: Signature) -> Decision:
+        """`decide`, cached."""
+        key = route, attrs, needs, signature, self.context and self.context()
         if (decision := self._decisions.get(key)) is None:
             decision = self.decide(route, attrs, needs, signature)
             if route.backend == "auto" and routing.on_gpu(device_of(signature)):
@@ -99,23 +101,30 @@ class Operator:
                 self._decisions.keep(key, decision, decision.weight)
         return decision
 
-    def perform(self, decision: Decision, *operands: Any) -> Results:
+    def bound(self, decision: Decision, operands: tuple[Any, ...]) -> Run:
+        """What performs the decision on operands that need gradients as these do."""
         if compat.any_requires_grad(*operands) and torch.is_grad_enabled():
-            return self.apply(decision, *operands)
-        return decision.run(operands)
+            return lambda operands: self.apply(decision, *operands)
+        return decision.run
 
     def __call__(self, route: Route, attrs: Any, needs: Needs, *operands: Any) -> Results:
         if is_dynamo_compiling() or route.registered:  # This comes first: Dynamo cannot trace the checks below.
             if self.registered is None:  # Inductor fuses a memory-bound formula with its neighbours.
                 return self.formula(attrs, needs, *operands)
             return self.registered(route, attrs, needs, operands)
+        if not compat.has_plain_types(operands):  # Their sizes may be symbols, and so may the attrs.
+            return self.formula(attrs, needs, *operands)
+        key, run = self._warm.find((route, attrs, needs, self.context and self.context()), operands)
+        if run is not None:
+            return run(operands)
         if (signature := plain_signature(operands)) is not None:
-            return self.perform(self.decision(route, attrs, needs, signature), *operands)
+            decision = self.decision(route, attrs, needs, signature)
+            self._warm.remember(key, operands, run := self.bound(decision, operands), decision.weight)
+            return run(operands)
         if compat.is_only_observed(operands):
             # They keep to route 1, so that a checkpoint's rerun saves the same whether or not the mode is still active.
-            return self.perform(
-                self.declined(_WITHOUT_KERNELS, attrs, needs, (), "a dispatch mode is active"), *operands
-            )
+            decision = self.declined(_WITHOUT_KERNELS, attrs, needs, (), "a dispatch mode is active")
+            return self.bound(decision, operands)(operands)
         return self.formula(attrs, needs, *operands)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilegrad.layers.core import compat, routing
+from tilegrad.layers.core.caches import WarmCalls
 from tilegrad.layers.core.decision import Decision, Results
 from tilegrad.layers.core.operator import Operator, allocate, as_layout, present, spread
 from tilegrad.layers.core.routing import Route
@@ -14,7 +15,7 @@ from tilegrad.triton_kernels import tuning
 from tilegrad.triton_kernels.launch import Needs, signature_of
 from tilegrad.triton_kernels.layout import Layout, layout_of
 
-COMPILED_COST = HostCost(30, 60)  # of a registered operator in Inductor's code
+COMPILED_COST = HostCost(14, 50)  # of a registered operator, against ATen's
 
 _library = torch.library.Library("tilegrad", "DEF")
 _ARGUMENTS = "Tensor?[] operands, SymInt[] attrs, bool[] needs, str backend"
@@ -45,7 +46,7 @@ class RegisteredOperator:
     def __init__(
         self, name: str, operator: Operator, schema: Schema, weigh: Callable[..., Savings | None] | None = None
     ) -> None:
-        self.operator, self.schema, self.weigh = operator, schema, weigh
+        self.operator, self.schema, self.weigh, self._warm = operator, schema, weigh, WarmCalls()
         tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
         _library.define(f"{name}({_ARGUMENTS}) -> Tensor[]", tags=tags)
         _library.define(f"{name}_or_formula({_ARGUMENTS}, str tables) -> Tensor[]", tags=tags[:1])
@@ -104,16 +105,20 @@ class RegisteredOperator:
             with compat.below_autograd():
                 return spread(self.op(list(operands), numbers, needs, backend), tuple(needs))
 
+        if not (torch.is_grad_enabled() and compat.any_requires_grad(*operands)):
+            return present(below_autograd((*operands,)))
         decision = Decision(Route(backend, registered=True), self.schema.unpack(numbers), below_autograd)
-        return present(self.operator.perform(decision, *operands))
+        return present(self.operator.apply(decision, *operands))
 
     def _on_device(self, operands: list[Any], numbers: list[int], needs: list[bool], backend: str) -> list[Any]:
-        attrs, signature = self.schema.unpack(numbers), signature_of(operands)
-        results = self.operator.decision(Route(backend), attrs, self.schema.needs_of(needs), signature).run(
-            (*operands,)
-        )
-        pairs = zip(results, self._layouts(attrs, operands), strict=True)
-        return [as_layout(result, layout) for result, layout in pairs if result is not None]
+        tensors, context = (*operands,), self.operator.context
+        key, known = self._warm.find((*numbers, *needs, backend, context and context()), tensors)
+        if known is None:
+            attrs = self.schema.unpack(numbers)
+            decision = self.operator.decision(Route(backend), attrs, self.schema.needs_of(needs), signature_of(tensors))
+            self._warm.remember(key, tensors, known := (decision.run, self._layouts(attrs, tensors)), decision.weight)
+        run, layouts = known
+        return [as_layout(it, layout) for it, layout in zip(run(tensors), layouts, strict=True) if it is not None]
 
     def _on_fakes(self, operands: list[Any], numbers: list[int], needs: list[bool], backend: str) -> list[Any]:
         pairs = zip(self._layouts(self.schema.unpack(numbers), operands), needs, strict=True)

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+# A call costs twice as much inside a model as alone, some hosts are half as fast as the one that was measured, and
+# device time that is saved counts only while the device is what a step waits for.
+MARGIN = 5
+
 
 class HostCost(NamedTuple):
-    """Microseconds that a call costs the host beyond PyTorch's own, from `tilegrad-bench host`."""
+    """Microseconds that a call alone costs the host beyond PyTorch's own, as `tilegrad-bench host` measures them."""
 
     inference: float
     training: float  # forward and backward
@@ -26,4 +30,4 @@ class Savings(NamedTuple):
             for operand, gain in zip(operands, self.gradients, strict=False):
                 if operand.requires_grad:
                     saved, needed = saved + gain, cost.training
-        return saved > needed
+        return saved > MARGIN * needed

@@ -33,7 +33,7 @@ def weigh(route: Route, attrs: Any, *tensors: Tensor) -> Savings:
     return savings_of(route, attrs, [layout_of(tensor) for tensor in tensors], tensors[0].device)
 
 
-_offer = Offer(_stock_way, weigh, HostCost(10, 60))
+_offer = Offer(_stock_way, weigh, HostCost(3, 17))
 
 
 class _Shuffle(nn.Module):

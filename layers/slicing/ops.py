@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tilegrad.layers.core import routing
-from tilegrad.layers.core.decision import Decision, Memo, Results
+from tilegrad.layers.core.caches import Memo
+from tilegrad.layers.core.decision import Decision, Results
 from tilegrad.layers.core.operator import THE_RESULT, Operator, allocate, present, wanted
 from tilegrad.layers.core.routing import Route
 from tilegrad.layers.slicing import formulas

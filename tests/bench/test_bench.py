@@ -10,7 +10,7 @@ from fake_clock import FakeClock, timings
 from support import DEVICE, python
 from triton.runtime.errors import OutOfResources
 
-from tilegrad.bench import cli, measure, operators, results, static, suite, text
+from tilegrad.bench import cli, measure, operators, results, static, suite, text, timing
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import BenchCase, Workload
 from tilegrad.bench.values import WrongResult
@@ -224,3 +224,12 @@ def test_a_whole_model_is_counted_without_a_gpu_in_its_layout_under_autocast(lay
         decision.operands[0] for decision in decisions if decision.plan and "forward" in decision.plan.choices[0].key
     ]
     assert maps and all((it.dtype, it.stride(1) == 1) == (torch.bfloat16, layout == "channels_last") for it in maps)
+
+
+def test_a_cpu_is_timed_without_kernels(tmp_path, launches, monkeypatch):
+    monkeypatch.setattr(timing.timeit.Timer, "autorange", lambda timer: (1, 0))
+    arguments = f"run --device cpu --op divide --shape 4x4 --match second --no-compile --jobs 1 --csv {tmp_path}/a.csv"
+    assert cli.main(arguments.split()) == 0
+    [row] = results.read(tmp_path / "a.csv")
+    assert row["auto_device_us"] > 0 and row["gpu"].startswith("none") and "kernels_device_us" not in row
+    assert not launches

@@ -69,3 +69,9 @@ def test_a_report_checks_tunes_and_times_a_model(tmp_path):
 def test_the_check_runs_on_the_gpu():
     out = python("-m", "tilegrad.harness.cli", "channel_shuffle", "conv2d", "--dtype", "bf16", "--examples", "1").stdout
     assert f"gpu {torch.cuda.get_device_name()}" in out and "6 of 6 rows passed" in out
+
+
+def test_host_time_is_set_beside_pytorchs_and_a_bare_functions(tmp_path):
+    code = "from tilegrad.bench import cli, host; host.ROUNDS = host.CALLS_IN_A_ROUND = 1; "
+    out = python("-c", code + "cli.main('host --op conv2d --shape 2x8x4x4 --layout nchw'.split())").stdout
+    assert [len(re.findall(r" \d+\.\d", line)) for line in out.splitlines()[2:]] == [4, 4, 3]

@@ -128,7 +128,7 @@ def test_a_converted_layer_steps_aside_on_small_inputs_except_during_capture(mak
             layer(torch.empty(batch, 96, 56, 56, requires_grad=True))
         return bool(launches)
 
-    assert (runs_kernels(1), runs_kernels(64)) == (False, True)
+    assert (runs_kernels(1), runs_kernels(256)) == (False, True)
     with backend("triton"):
         assert runs_kernels(1)
     monkeypatch.setattr(routing, "is_capturing", lambda: True)
