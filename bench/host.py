@@ -1,6 +1,7 @@
 """The time that Python spends on a call or a step, with the device's taken out."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from tilegrad.bench.subjects import OperatorSubject, subject_of
 from tilegrad.bench.suite import MODEL, BenchCase
+from tilegrad.bench.timing import GpuClock
 from tilegrad.layers.core.compat import direct_apply
 from tilegrad.layers.core.decision import Part, observe
 from tilegrad.layers.core.operator import present
@@ -66,10 +68,12 @@ def measure(cases: Sequence[BenchCase]) -> Iterator[dict[str, Any]]:
             calls["floor"] = floor
         samples = interleaved_us(calls, 1 if is_model else CALLS_IN_A_ROUND)
         ratio = statistics.median(ours / theirs for ours, theirs in zip(samples["auto"], samples["eager"], strict=True))
-        yield {"case": case.label(), "ratio": ratio} | {name: statistics.median(it) for name, it in samples.items()}
+        ours, theirs = (GpuClock().peak_bytes(calls[variant]) or math.nan for variant in ("auto", "eager"))
+        row = {"case": case.label(), "ratio": ratio, "peak": ours / theirs}
+        yield row | {name: statistics.median(it) for name, it in samples.items()}
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
-    lines = [[row.get(column) for column in ("case", "eager", "auto", "floor", "ratio")] for row in rows]
-    headers = ["case", "PyTorch us", "tilegrad us", "bare Function us", "ratio"]
-    return tabulate(lines, headers, floatfmt=("", ".1f", ".1f", ".1f", ".2f"), missingval="-")
+    lines = [[row.get(column) for column in ("case", "eager", "auto", "floor", "ratio", "peak")] for row in rows]
+    headers = ["case", "PyTorch us", "tilegrad us", "bare Function us", "ratio", "peak memory\nratio"]
+    return tabulate(lines, headers, floatfmt=("", ".1f", ".1f", ".1f", ".2f", ".2f"), missingval="-")

@@ -48,12 +48,17 @@ def check_input(model: nn.Module, shape: Sequence[int]) -> None:
         raise TypeError(f"the model must return one tensor, got {type(out).__name__}")
 
 
+def loss_of(forward: Callable[[Tensor], Tensor], x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Under autocast, unless `x` has `dtype` already."""
+    with contextlib.nullcontext() if x.dtype == dtype else torch.autocast(x.device.type, dtype, cache_enabled=False):
+        return forward(x).to(x.dtype).square().mean()
+
+
 def gradients(
     forward: Callable[[Tensor], Tensor], model: nn.Module, x: Tensor, dtype: torch.dtype, penalty: bool
 ) -> list[Tensor]:
-    """A training step without the optimiser, under autocast unless `x` has `dtype` already."""
-    with contextlib.nullcontext() if x.dtype == dtype else torch.autocast(x.device.type, dtype, cache_enabled=False):
-        loss = forward(x).to(x.dtype).square().mean()
+    """A training step without the optimiser."""
+    loss = loss_of(forward, x, dtype)
     if penalty:
         loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]

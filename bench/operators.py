@@ -1,8 +1,8 @@
-"""Each operator as the benchmark calls it: as a function, as a module, and as PyTorch users write it."""
+"""The operators of the benchmark."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,19 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilegrad import layers
+from tilegrad.bench.norms import batch_norm_act, batch_norm_act_conv2d
+from tilegrad.bench.operation import Function, Operation
 from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels.layout import Ints
-
-Function = Callable[..., Any]
-
-
-class Operation(NamedTuple):
-    shapes: Sequence[Ints]  # of the inputs
-    function: Function
-    eager: Function
-    module: Callable[..., Function] | None = None  # from the inputs, a module to call with them
-    phases: tuple[str, ...] = ("forward", "backward", "step")
-    autocast: bool = False  # with its parameters in float32
 
 
 def _shuffle_by_views(x: Tensor, groups: int) -> Tensor:
@@ -204,5 +195,7 @@ OPERATIONS: dict[str, Callable[..., Operation]] = {
         divide_grad,
         divide_grad_grad,
         conv2d,
+        batch_norm_act,
+        batch_norm_act_conv2d,
     )
 }

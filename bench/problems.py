@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilegrad.bench.values import WrongResult, allowed_error, fill, relative_error
+from tilegrad.bench.values import WrongResult, allowed_error, coarsen, fill, relative_error
 from tilegrad.harness.memory import guarded_allocations
 from tilegrad.layers.core.decision import Part, observe
 from tilegrad.layers.core.operator import present
 from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.launch import Choice, Plan
 from tilegrad.triton_kernels.layout import inner_product
+from tilegrad.triton_kernels.normalization.planning import plan_run, plan_run_gradients
 
 
 class Problem(NamedTuple):
@@ -31,15 +32,19 @@ class Problem(NamedTuple):
         return ((config, self.part.planner.build(*question, {choice.key: config})) for config in choice.candidates)
 
     def new_operands(self) -> tuple[Any, ...]:
-        return tuple(_operand(entry) for entry in self.part.signature)
+        is_run = self.part.planner in (plan_run, plan_run_gradients)
+        return tuple(_operand(entry, is_run) for entry in self.part.signature)
 
 
-def _operand(entry: Any) -> Any:
+def _operand(entry: Any, is_of_a_run: bool) -> Any:
     if not isinstance(entry, tuple):
         return None if entry is type(None) else entry(3)
     shape, strides, dtype, device, misalignment = entry
     first, last = misalignment // dtype.itemsize, inner_product([max(size - 1, 0) for size in shape], strides)
-    return fill(torch.empty(first + last + 1, dtype=dtype, device=device)).as_strided(shape, strides, first)
+    memory = fill(torch.empty(first + last + 1, dtype=dtype, device=device))
+    if is_of_a_run:  # A vector may be a variance.
+        coarsen(memory.abs_() if len(shape) == 1 else memory)
+    return memory.as_strided(shape, strides, first)
 
 
 @contextlib.contextmanager
@@ -63,7 +68,10 @@ def check_plan(plan: Plan, operands: Sequence[Any], want: Sequence[torch.Tensor 
     tensors = [
         tensor for tensor in (*operands, *got) if isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
     ]
-    allowed = max((allowed_error(it.dtype, allow_tf32=key.startswith("conv2d")) for it in tensors), default=0)
+    allowed = max(
+        (allowed_error(it.dtype, allow_tf32=any("conv2d" in it.key for it in plan.choices)) for it in tensors),
+        default=0,
+    )
     if breach := guards.breach():
         raise WrongResult(f"{key}: {breach}")
     if (error := relative_error(got, present(want))) > allowed:

@@ -1,6 +1,8 @@
-"""What can be said of a case with no GPU: launches, bytes moved, and what the compiler made of each kernel."""
+"""What can be said of a case with no GPU: launches, bytes moved and saved, and how each kernel compiled."""
 
 from collections.abc import Callable
+
+from torch import Tensor
 
 from tilegrad.bench.results import Row, identity
 from tilegrad.bench.subjects import subject_of
@@ -8,28 +10,38 @@ from tilegrad.bench.suite import BenchCase
 from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.offline import Compiled, compiling_for, tensor_bytes
 from tilegrad.layers import backend
+from tilegrad.layers.core.compat import saved_for_backward
 from tilegrad.layers.core.modes import CallCounter, Hollow
 from tilegrad.triton_kernels.launch import clear_caches
 
 CAPABILITY = 90
+MERGING_KERNELS = ("finish_kernel", "table_kernel", "corrections_kernel")  # They move next to nothing.
 
 
 def inspect(case: BenchCase) -> Row:
-    """An ATen call counts as one launch, and each launch as touching each of its tensors once, whole."""
+    """Each launch, ATen's inner ones included, counts as reading and writing each of its tensors once, whole."""
     clear_caches()
     subject, row = subject_of(case, "cpu"), identity(case)
     for variant in ("kernels", "auto", "eager"):
         with compiling_for(CAPABILITY) as kernels, backend(VARIANTS[variant].backend), Hollow():
-            call = subject.call(variant, subject.new_data())
+            data = subject.new_data()
+            saved = _held_bytes(saved_for_backward(subject.outputs(variant, data)))
+            call = subject.call(variant, data)
             kernels.clear()
             with CallCounter() as aten:
                 call()
         aten.calls = [call for call in aten.calls if tensor_bytes(call[1])]
-        touched = sum(kernel.touched_bytes for kernel in kernels) + sum(tensor_bytes(used) for _, used in aten.calls)
+        touched = sum(kernel.touched_bytes for kernel in kernels)
+        touched += sum(tensor_bytes(reads) + tensor_bytes(writes) for _, (reads, writes) in aten.calls)
         row |= {f"{variant}_launches": len(kernels) + len(aten.calls), f"{variant}_mb": touched / 1e6}
+        row[f"{variant}_saved_mb"] = saved / 1e6
         if variant == "kernels":
             row |= _resources(kernels)
     return row
+
+
+def _held_bytes(tensors: list[Tensor]) -> int:
+    return sum({it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in tensors}.values())
 
 
 def _resources(kernels: list[Compiled]) -> Row:
@@ -37,7 +49,7 @@ def _resources(kernels: list[Compiled]) -> Row:
     usage = [kernel.registers_and_stack() for kernel in distinct]
 
     def each(describe: Callable[[Compiled], object]) -> str:
-        return " ".join(sorted({str(describe(kernel)) for kernel in distinct if kernel.name != "finish_kernel"}))
+        return " ".join(sorted({str(describe(kernel)) for kernel in distinct if kernel.name not in MERGING_KERNELS}))
 
     return {
         "registers": max((registers for registers, _ in usage), default=0),

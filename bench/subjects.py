@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from tilegrad.bench import models
-from tilegrad.bench.operators import Function
+from tilegrad.bench.operation import Function
 from tilegrad.bench.problems import check_plan, collecting
 from tilegrad.bench.suite import MODEL, BenchCase
-from tilegrad.bench.values import WrongResult, allowed_error, fill, relative_error
+from tilegrad.bench.values import WrongResult, allowed_error, coarsen, fill, relative_error
 from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.entry import as_tuple
 from tilegrad.harness.offline import tensor_bytes
@@ -62,10 +62,12 @@ class OperatorSubject:
         return call if self.operation.autocast and self.dtype != torch.float32 and self.device != "meta" else function
 
     def _inputs(self, device: str) -> list[Tensor]:
-        """Under autocast, all but the first are parameters in float32."""
+        """Under autocast, all but the maps are parameters in float32."""
         others = torch.float32 if self.operation.autocast and self.device != "meta" else self.dtype
-        shapes = enumerate(self.operation.shapes)
-        return [_random(shape, self.case, others if index else self.dtype, device) for index, shape in shapes]
+        return [
+            _random(shape, self.case, self.dtype if index < self.operation.maps else others, device)
+            for index, shape in enumerate(self.operation.shapes)
+        ]
 
     def new_data(self, device: str | None = None) -> list[list[Tensor]]:
         """The inputs; gradients for the outputs, if the phase has any; and gradients for the first gradients."""
@@ -83,7 +85,10 @@ class OperatorSubject:
         family = self.case.workload.family
         if family == "conv2d":
             return (ins + outs) * {"step": 3, "second": 3}.get(self.case.phase, 1)
-        if family.startswith("divide"):
+        if family.startswith("batch_norm"):  # Statistics come before any output, and so do the sums of gradients.
+            forward = sizes[0] + ins + outs
+            backward = outs + 5 * sizes[0] if family.endswith("conv2d") else (3 + 2 * self.operation.maps) * outs
+        elif family.startswith("divide"):
             forward, backward = ins + outs, outs + 2 * ins
         else:
             is_view = "forward" not in self.operation.phases
@@ -99,14 +104,20 @@ class OperatorSubject:
             return self._under_autocast(self.operation.module(*inputs))
         return _AsModule(self.functions[variant])
 
+    def _leaves(self, inputs: list[Tensor]) -> list[Any]:
+        wanted = {"forward": (), "input_grad": (0,), "filter_grad": (1,)}.get(self.case.phase, range(len(inputs)))
+        return [nn.Parameter(tensor, requires_grad=index in wanted) for index, tensor in enumerate(inputs)]
+
+    def outputs(self, variant: str, data: list[list[Tensor]]) -> Sequence[Tensor]:
+        inputs = self._leaves(data[0])
+        return as_tuple(self._function(variant, inputs)(*inputs))
+
     def call(self, variant: str, data: list[list[Tensor]]) -> Call:
         """Does what comes before the timed phase, and returns the rest. Both belong under the variant's backend."""
-        phase = self.case.phase
-        wanted = {"forward": (), "input_grad": (0,), "filter_grad": (1,)}.get(phase, range(len(data[0])))
-        inputs = [nn.Parameter(tensor, requires_grad=index in wanted) for index, tensor in enumerate(data[0])]
+        phase, inputs = self.case.phase, self._leaves(data[0])
         grads = [tensor.detach().requires_grad_(phase == "second") for tensor in data[1]]
         function = self._function(variant, inputs)
-        leaves: list[Tensor] = [inputs[index] for index in wanted]
+        leaves: list[Tensor] = [tensor for tensor in inputs if tensor.requires_grad]
         if phase == "forward":
             return lambda: as_tuple(function(*inputs))
         if phase == "step":
@@ -122,8 +133,11 @@ class OperatorSubject:
 
     def check(self, variants: Sequence[str]) -> None:
         data = self.new_data()
+        if self.case.workload.family.startswith("batch_norm"):
+            for maps in data[0][: self.operation.maps]:
+                coarsen(maps)
         want = self.call("eager", [[tensor.double() for tensor in group] for group in data])()
-        allowed = allowed_error(self.dtype, allow_tf32=self.case.workload.family == "conv2d")
+        allowed = allowed_error(self.dtype, allow_tf32=self.case.workload.family.endswith("conv2d"))
         for variant in variants:
             with backend(VARIANTS[variant].backend):
                 _require(variant, relative_error(self.call(variant, data)(), want), allowed)
@@ -146,6 +160,9 @@ class ModelSubject:
 
     def floor_bytes(self) -> int:
         return 0
+
+    def outputs(self, variant: str, x: Tensor) -> Sequence[Tensor]:
+        return [models.loss_of(self.converted if VARIANTS[variant].is_ours else self.stock, x, self.dtype)]
 
     def call(self, variant: str, x: Tensor) -> Call:
         model = self.converted if VARIANTS[variant].is_ours else self.stock

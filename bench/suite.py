@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilegrad.bench.model_layers import CONVOLUTIONS
-from tilegrad.bench.operators import OPERATIONS, Operation
+from tilegrad.bench.operation import Operation
+from tilegrad.bench.operators import OPERATIONS
 from tilegrad.triton_kernels.layout import Ints
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -69,6 +70,29 @@ _DIVISIONS = (
     *(((128, 1, 1, width), (128, 1, 1, 1)) for width in (384, 768, 1536, 3072)),
     ((1024,), None),
 )
+_NORMS = (
+    ((128, 144, 56, 56), "relu6"),
+    ((256, 58, 28, 28), "relu"),
+    ((128, 24, 56, 56), "none"),
+    ((128, 96, 112, 112), "silu"),
+    ((128, 960, 7, 7), "hardswish"),
+    ((64, 1024, 16, 16), "gelu"),
+    ((8192, 2048), "relu"),
+    ((32, 256, 4000), "silu"),
+    ((8, 32, 32, 64, 64), "relu"),
+    ((2, 32, 14, 14), "relu"),
+)
+_FUSED_CONVOLUTIONS = (
+    ((128, 144, 56, 56), "relu6", 3, 1),
+    ((128, 96, 112, 112), "relu6", 3, 2),
+    ((128, 384, 14, 14), "relu6", 3, 1),
+    ((128, 960, 7, 7), "relu6", 3, 1),
+    ((128, 240, 28, 28), "silu", 5, 1),
+    ((128, 144, 56, 56), "silu", 5, 2),
+    ((128, 480, 14, 14), "hardswish", 3, 1),
+    ((256, 58, 28, 28), "relu", 3, 1),
+    ((2, 32, 14, 14), "relu", 3, 1),
+)
 _FAMILIES = [
     _of(
         "channel_shuffle",
@@ -118,6 +142,16 @@ _FAMILIES = [
     _of("divide_grad", "divisor", *_DIVISIONS[:3]),
     _of("divide_grad_grad", "divisor", *_DIVISIONS[:3]),
     [
+        *_of("batch_norm_act", "activation", *_NORMS),
+        Workload("batch_norm_act", (128, 256, 56, 56), {"activation": "relu", "residual": 1}),
+        Workload("batch_norm_act", (128, 2048, 7, 7), {"activation": "relu", "residual": 1}),
+        Workload("batch_norm_act", (128, 144, 56, 56), {"activation": "relu6", "training": 0}),
+    ],
+    [
+        Workload("batch_norm_act_conv2d", shape, {"activation": activation, "filter": side, "stride": stride})
+        for shape, activation, side, stride in _FUSED_CONVOLUTIONS
+    ],
+    [
         _convolution(144, 56, 3, 3, 1, 1, 0),
         _convolution(128, 56, 31, 31, 1, 1, 0, batch=32),
         _convolution(256, 28, 29, 29, 1, 1, 0, batch=32),
@@ -138,6 +172,8 @@ _QUICK_EXTRAS = [_convolution(96, 56, 7, 7, 1, 1, 1), _FAMILIES[-1][2], _FAMILIE
 _MODELS = [
     *(_model("shufflenet_v2_x1_0", batch) for batch in (128, 512, 1)),
     *(_model(name, batch) for name in ("mobilenet_v2", "efficientnet_b0", "convnext_tiny") for batch in (128, 16, 1)),
+    _model("mobilenet_v2", 256),
+    *(_model(name, 128) for name in ("mobilenet_v3_large", "resnet50")),
     _model("resnext50_32x4d", 64),
     _model("timm/convmixer_1024_20_ks9_p14", 64),
     _model("large_kernel_31", 32),
@@ -194,6 +230,8 @@ def for_the_host(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[B
         Workload("channel_shuffle", small, {}),
         Workload("cat_shuffle", small, {}),
         Workload("conv2d", small, {}),
+        Workload("batch_norm_act", small, {}),
+        Workload("batch_norm_act_conv2d", small, {}),
     ]
     names = "mobilenet_v2", "efficientnet_b0", "convnext_tiny", "resnext50_32x4d", "shufflenet_v2_x1_0"
     models = [*(_model(name, 8) for name in names), _model("shufflenet_v2_x1_0", 128), _model("mobilenet_v2", 128)]

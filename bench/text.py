@@ -101,6 +101,7 @@ def static_table(rows: Sequence[Row]) -> str:
         "case",
         "launches\n" + " / ".join(order),
         "MB moved\n" + " / ".join(order),
+        "MB saved\n" + " / ".join(order),
         "registers",
         "spilled\nbytes",
         "shared\nbytes",
@@ -111,7 +112,7 @@ def static_table(rows: Sequence[Row]) -> str:
         (
             label(row),
             " / ".join(str(row[f"{variant}_launches"]) for variant in order),
-            " / ".join(f"{row[f'{variant}_mb']:.0f}" for variant in order),
+            *(" / ".join(f"{row[f'{variant}_{size}']:.0f}" for variant in order) for size in ("mb", "saved_mb")),
             *(row[column] for column in ("registers", "spilled_bytes", "shared_bytes", "load_bytes", "store_bytes")),
         )
         for row in rows

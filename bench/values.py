@@ -18,6 +18,11 @@ def fill(tensor: Tensor) -> Tensor:
     return tensor.uniform_(-1, 1).add_(torch.where(tensor < 0, -0.5, 0.5))
 
 
+def coarsen(tensor: Tensor) -> Tensor:
+    """Rounds to halves, in place. Of millions of distinct values, some would lie within rounding of a ReLU's knee."""
+    return tensor.mul_(2).round_().div_(2) if tensor.is_floating_point() else tensor
+
+
 def relative_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     """The largest error in any result, over that result's largest magnitude. A NaN counts as infinite."""
     pairs = [(a.detach().double(), b.detach().double()) for a, b in zip(got, want, strict=True) if b.numel()]

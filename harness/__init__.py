@@ -8,7 +8,7 @@ from tilegrad.harness.entry import Entry, Scope
 from tilegrad.harness.form import Mismatch
 from tilegrad.harness.runner import check
 from tilegrad.harness.strategies import arrays, elementwise, shapes
-from tilegrad.harness.tolerances import Exact, SumOfMagnitudes, Ulps
+from tilegrad.harness.tolerances import Exact, Sensitivity, SumOfMagnitudes, Ulps
 
 __all__ = [
     "CATALOGUE",
@@ -21,6 +21,7 @@ __all__ = [
     "Fault",
     "Mismatch",
     "Scope",
+    "Sensitivity",
     "SumOfMagnitudes",
     "Ulps",
     "Unsupported",

@@ -35,7 +35,7 @@ class Array:
     offset: int = 0  # in elements, from an aligned address
     expanded: Ints = ()  # axes of stride 0
     far: bool = False  # stretches one axis past offset 2^31
-    values: str = "normal"  # or "whole", "wide" or "special"; none but the last has zeros
+    values: str = "normal"  # or "whole", "wide", "distant" (from zero) or "special"; none but the last has zeros
     seed: int = 0
 
     __repr__ = _short_repr
@@ -83,6 +83,8 @@ class Array:
             info = torch.finfo(torch.float32) if dtype == torch.float64 else info
             return np.asarray(signs * 2 ** random.uniform(math.log2(info.tiny * info.eps), math.log2(info.max), shape))
         numbers = signs * 2 ** random.uniform(-2, 2, shape)
+        if self.values == "distant":
+            numbers = numbers + min(1e4, 4 / math.sqrt(info.eps))
         if self.values == "special":
             is_special = np.asarray(random.random(shape) < min(0.25, 2 / max(1, math.prod(shape))))
             is_special.reshape(-1)[:: 1 if random.random() < 0.5 else -1][:1] = True  # Faults gather at the edges.

@@ -1,5 +1,6 @@
 """One entry for each operator. The tests and `tilegrad-check` both run from here."""
 
-from tilegrad.harness.entries import convolution, division, shuffle, slicing
+from tilegrad.harness.entries import convolution, division, normalization, shuffle, slicing
 
-CATALOGUE = {entry.name: entry for module in (shuffle, slicing, division, convolution) for entry in module.ENTRIES}
+_MODULES = shuffle, slicing, division, convolution, normalization
+CATALOGUE = {entry.name: entry for module in _MODULES for entry in module.ENTRIES}

@@ -27,9 +27,9 @@ def tensor_bytes(values: Any) -> int:
 
 
 def _touched_bytes(launch: Launch, tensors: tuple[Any, ...]) -> int:
-    """Each tensor counts once and whole, except that a copy reads no more from a source than it writes."""
+    """Each argument counts once and whole, except that a copy reads no more from a source than it writes."""
     if launch.kernel is not assemble_kernel:
-        return tensor_bytes(tensors)
+        return sum(map(tensor_bytes, tensors))
     outs, sources = tensors
     return tensor_bytes(outs) + min(tensor_bytes(sources), tensor_bytes(outs) * max(map(len, sources)))
 

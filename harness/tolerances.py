@@ -1,5 +1,6 @@
 """How far a result may lie from the float64 reference. Every bound follows from the roundings that produce it."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -70,4 +71,39 @@ class SumOfMagnitudes:
         magnitude, terms = largest(np.abs), largest(np.ones_like)
         earlier = (self.roundings + 2 * np.sqrt(terms)) * _roundoff(dtype) * magnitude
         earlier = earlier + self.partial_results * ulp(magnitude, dtype) / 2
+        return ulp(np.abs(want) + earlier, dtype) / 2 + earlier
+
+
+NUDGE = 2.0**-30
+
+
+def _nudging(trial: int) -> Callable[[Any], Any]:
+    def nudge(values: Any) -> Any:
+        random = np.random.default_rng([trial, zlib.crc32(np.asarray(values).tobytes())])
+        return values * (1 + NUDGE * random.standard_normal(np.shape(values)))
+
+    return nudge
+
+
+_NUDGES = [_nudging(trial) for trial in range(4)]
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """For results that are no plain sum: as far as `roundings` errors in each argument would move them.
+
+    That is measured on the reference, with small random changes to its arguments. Each element gets the mean of all
+    added to its own, which chance may have made small. `partial_results` counts roundings to the dtype of the
+    computation's narrowest tensor, `stored`; by default that is the result's.
+    """
+
+    roundings: int = 1
+    partial_results: int = 0
+    stored: torch.dtype | None = None
+
+    def bound(self, want: np.ndarray, dtype: torch.dtype, reevaluate: Reevaluate) -> Any:
+        moves = np.max([np.abs(reevaluate(nudge, 1) - want) for nudge in _NUDGES], axis=0) / NUDGE + np.abs(want)
+        moves = np.nan_to_num(moves, posinf=0)
+        roundoff = self.roundings * _roundoff(dtype) + self.partial_results * torch.finfo(self.stored or dtype).eps / 2
+        earlier = roundoff * (moves + moves.sum() / max(1, moves.size))
         return ulp(np.abs(want) + earlier, dtype) / 2 + earlier

@@ -4,6 +4,7 @@ from tilegrad.layers import functional
 from tilegrad.layers.conversion import old_pickles
 from tilegrad.layers.conversion.converting import convert, revert
 from tilegrad.layers.conversion.explanation import explain
+from tilegrad.layers.conversion.sequential import Sequential
 from tilegrad.layers.convolution.modules import Conv2d
 from tilegrad.layers.core.routing import backend
 from tilegrad.layers.division.modules import Divide
@@ -19,6 +20,7 @@ __all__ = [
     "Divide",
     "PixelShuffle",
     "PixelUnshuffle",
+    "Sequential",
     "Slice",
     "Slices",
     "backend",

@@ -3,6 +3,7 @@
 from tilegrad.layers.convolution.functions import conv2d, conv2d_grad_filter, conv2d_grad_filter_shape
 from tilegrad.layers.core.routing import backend
 from tilegrad.layers.division.functions import divide, divide_grad, divide_grad_grad
+from tilegrad.layers.normalization.functions import batch_norm_act, batch_norm_act_conv2d
 from tilegrad.layers.shuffle.functions import (
     cat_shuffle,
     channel_shuffle,
@@ -14,6 +15,8 @@ from tilegrad.layers.slicing.functions import slice, slice_grad, slice_scatter, 
 
 __all__ = [
     "backend",
+    "batch_norm_act",
+    "batch_norm_act_conv2d",
     "cat_shuffle",
     "channel_shuffle",
     "channel_shuffle_grad",

@@ -13,6 +13,13 @@ from tilegrad.reference.convolution import (
     conv2d_grad_input,
 )
 from tilegrad.reference.division import divide, divide_backward, divide_double_backward, divide_grad, divide_grad_grad
+from tilegrad.reference.normalization import (
+    batch_norm_act,
+    batch_norm_act_backward,
+    batch_norm_act_conv2d,
+    batch_norm_act_conv2d_backward,
+    running_statistics,
+)
 from tilegrad.reference.shuffle import (
     cat_shuffle,
     cat_shuffle_backward,
@@ -24,6 +31,10 @@ from tilegrad.reference.shuffle import (
 from tilegrad.reference.slicing import slice, slice_grad, slice_scatter, slice_scatter_backward, slices, slices_backward
 
 __all__ = [
+    "batch_norm_act",
+    "batch_norm_act_backward",
+    "batch_norm_act_conv2d",
+    "batch_norm_act_conv2d_backward",
     "cat_shuffle",
     "cat_shuffle_backward",
     "channel_shuffle",
@@ -41,6 +52,7 @@ __all__ = [
     "divide_grad_grad",
     "pixel_shuffle",
     "pixel_unshuffle",
+    "running_statistics",
     "slice",
     "slice_grad",
     "slice_scatter",

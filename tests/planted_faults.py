@@ -29,6 +29,7 @@ class Fault(NamedTuple):
 MOVE, PIECES = "triton_kernels/assembly/kernel.py", "triton_kernels/assembly/pieces.py"
 TERMS, DIVIDE = "triton_kernels/division/terms.py", "triton_kernels/division/kernel.py"
 CONV = "triton_kernels/convolution/"
+NORM = "triton_kernels/normalization/"
 LANES, BANDED = CONV + "lanes.py", CONV + "banded_kernels.py"
 
 FAULTS = [
@@ -127,7 +128,7 @@ FAULTS = [
     Fault("taps joined out of order", LANES, "parts = evens + odds", "parts = odds + evens", "conv2d", 0),
     Fault(
         "zero times NaN",
-        CONV + "sliding_filter_kernel.py",
+        CONV + "tap_sums.py",
         "if tl.sum(totals * 0) == 0:",
         "if tl.sum(totals * 0) != 1:",
         "conv2d_grad_filter",
@@ -150,6 +151,48 @@ FAULTS = [
         "(which // stencil.fan_out * 0)",
         "conv2d_grad_filter",
         0,
+    ),
+    Fault(
+        "variance from plain squares",
+        NORM + "kernels.py",
+        "Moments(pivot, tl",
+        "Moments(pivot * 0, tl",
+        "batch_norm_act",
+        0,
+    ),
+    Fault(
+        "masked values counted",
+        NORM + "channels.py",
+        "tl.where(exists, value - moments.pivot, 0.0)",
+        "value - moments.pivot",
+        "batch_norm_act",
+        0,
+    ),
+    Fault("biased running variance", NORM + "merging.py", " * values / (values - 1)", "", "batch_norm_act", 0),
+    Fault(
+        "batch statistics taken as constants",
+        NORM + "kernels.py",
+        "inner -= offset + slope",
+        "inner -= offset + 0 * slope",
+        "batch_norm_act",
+        1,
+    ),
+    Fault("no upper knee", NORM + "activations.py", "(z >= 6)", "(z >= 60)", "batch_norm_act", 1),
+    Fault(
+        "padding before the norm",
+        LANES,
+        "ACTIVATION), 0.0)",
+        "ACTIVATION), coefficients.shift)",
+        "batch_norm_act_conv2d",
+        0,
+    ),
+    Fault(
+        "overhang in the norm's sums",
+        CONV + "sliding_backward_kernel.py",
+        "tl.where(exists, result, 0.0)",
+        "result",
+        "batch_norm_act_conv2d",
+        1,
     ),
     Fault("ignored dilation", CONV + "direct.py", "index * taps.dilation", "index", "conv2d", 0),
 ]

@@ -56,6 +56,11 @@ def inline(function: Callable[..., Any]) -> Any:
     return _jit(function) if HAS_TRITON and not INTERPRETING else function
 
 
+def spills_when_loaded(compiled: Any) -> int:
+    compiled._init_handles()
+    return compiled.n_spills
+
+
 def runner_of(compiled: Any, grid: tuple[int, ...]) -> Callable[[tuple[Any, ...]], None]:
     """`compiled[grid]` for the current GPU, less the record that it makes on each call even if no hook is set."""
     with_hooks, launch, knobs = compiled[grid], compiled.run, triton.knobs.runtime

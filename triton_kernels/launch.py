@@ -16,12 +16,21 @@ import torch
 
 from tilegrad.triton_kernels import tuning
 from tilegrad.triton_kernels.cards import Card, StandIn, card_of, host
-from tilegrad.triton_kernels.compat import INTERPRETING, Config, interpreted_launch, runner_of, tl
+from tilegrad.triton_kernels.compat import (
+    INTERPRETING,
+    Config,
+    interpreted_launch,
+    registers_and_stack,
+    runner_of,
+    spills_when_loaded,
+    tl,
+)
 from tilegrad.triton_kernels.layout import Ints, Layout, inner_product, with_item
 
 MAX_RANK = 16
 MAX_PROGRAMS = 65535  # along the second axis of a grid
 MAX_INT32_OFFSET = 2**31 - 2**24  # The margin keeps a last, partial tile and padded coordinates from wrapping.
+REGISTER_STEPS = (64, 80, 96, 128, 168, 255)  # the most at which 8, 6, 5, 4, 3 and 2 programs share a multiprocessor
 ALIGNMENT = 16  # Triton compiles anew for pointers that are a multiple of it.
 # Unless told otherwise Triton's floor and fmod flush subnormals to zero, and from 3.9 on it warns that it may stop
 # fusing a multiply with an add.
@@ -146,7 +155,17 @@ class Launch:
         with interpreted_launch():
             self.kernel[self.grid](*arguments)
 
+    def _compiled(self, arguments: tuple[Any, ...], spills: Callable[[Any], int]) -> Any:
+        """A limit on registers is a guess. It is raised for as long as the kernel spills."""
+        while True:
+            compiled = self.kernel.run(*arguments, grid=self.grid, warmup=True, **self.options)
+            higher = [step for step in REGISTER_STEPS if step > (self.options["maxnreg"] or math.inf)]
+            if not higher or not spills(compiled):
+                return compiled
+            self.options["maxnreg"] = higher[0]
+
     def _compile_and_launch(self, arguments: tuple[Any, ...]) -> None:
+        self._compiled(arguments, spills_when_loaded)
         self.runner = runner_of(self.kernel[self.grid](*arguments, **self.options), self.grid)
 
     def run(self, values: list[Any]) -> None:
@@ -157,7 +176,7 @@ class Launch:
 
     def compile(self, tensors: tuple[Any, ...]) -> Any:
         """The compiled kernel, without launching it."""
-        return self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **self.options)
+        return self._compiled((*tensors, *self.scalars), lambda compiled: registers_and_stack(compiled)[1])
 
 
 class Choice(NamedTuple):

@@ -129,7 +129,7 @@ def _in_format(shape: Ints, name: str) -> Ints:
     return permuted(shape, (0, 2, 3, 1)) if name.endswith("C") else shape
 
 
-def _format_leader(x: Any, weight: Any, bias: Any, **geometry: Any) -> list[Any]:
+def format_leader(x: Any, weight: Any, bias: Any, **geometry: Any) -> list[Any]:
     """As in PyTorch, a channels_last filter makes the result channels_last too."""
     return [] if is_channels_last(weight.shape, weight.stride()) and x.stride(1) != 1 else [x]
 
@@ -169,7 +169,7 @@ ENTRIES = [
             *inputs[:2], *grads, *cotangents, **geometry
         ),
         landmarks=_conv2d_landmarks,
-        format_of=_format_leader,
+        format_of=format_leader,
     ),
     Entry(
         "conv2d_grad_filter",

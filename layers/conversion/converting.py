@@ -21,12 +21,23 @@ _REPLACEMENTS: dict[type, type[nn.Module]] = {
     nn.PixelShuffle: PixelShuffle,
     nn.PixelUnshuffle: PixelUnshuffle,
 }
+_FUSING = {  # by the stock class's name, since importing its library is slow
+    "torch.nn.modules.container.Sequential": "sequential",
+    "torchvision.models.resnet.BasicBlock": "resnet",
+    "torchvision.models.resnet.Bottleneck": "resnet",
+    "timm.layers.norm_act.BatchNormAct2d": "timm_norm",
+}
+_MODULES = _FUSING | {"torchvision.models.shufflenetv2.InvertedResidual": "shufflenet"}
 _PINNED = "forward", "_old_forward"  # Accelerate keeps the bound method on the layer, during a hook and after it.
 
 
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
 def _replacement(kind: type) -> type[nn.Module] | None:
-    if (kind.__module__, kind.__name__) == ("torchvision.models.shufflenetv2", "InvertedResidual"):
-        return importlib.import_module("tilegrad.layers.conversion.shufflenet").InvertedResidual
+    if module := _MODULES.get(_name(kind)):
+        return getattr(importlib.import_module(f"tilegrad.layers.conversion.{module}"), kind.__name__)
     return _REPLACEMENTS.get(kind)
 
 
@@ -37,6 +48,10 @@ def _stock_class(layer: nn.Module) -> Any:
 
 def is_of_a_known_kind(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Conv2d) or _stock_class(layer) is not None
+
+
+def is_for_fusing(layer: nn.Module) -> bool:
+    return any(_name(kind) in _FUSING for kind in type(layer).__mro__)
 
 
 def is_converted(layer: nn.Module) -> bool:
@@ -70,20 +85,29 @@ def _change_class(layer: nn.Module, kind: Any) -> None:
     layer.__class__ = kind
 
 
+def _restore_class(layer: nn.Module) -> None:
+    if is_converted(layer):
+        del vars(layer)["converted"], vars(layer)["may_step_aside"]
+        if type(layer) is _replacement(_stock_class(layer)):  # A wrapper may have made a subclass of it since.
+            _change_class(layer, _stock_class(layer))
+
+
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
 
 
-def convert(model: Model, *, double_backward: bool = False) -> Model:
-    """Makes the grouped convolutions, shuffles and ShuffleNetV2 units of a model tilegrad's, in place.
+def convert(model: Model, *, double_backward: bool = False, fuse: bool = True) -> Model:
+    """Makes the grouped convolutions and shuffles of a model tilegrad's, and fuses its batch norms, in place.
 
     The model stays the same model: its results within rounding, their strides, its errors, parameters and hooks. On an
     input too small to gain, a converted layer *steps aside* and calls PyTorch directly.
 
     Args:
         model: any `nn.Module`.
-        double_backward: for gradient penalties. It takes dense convolutions too, and no layer then steps aside.
+        double_backward: for gradient penalties. It takes dense convolutions too, no layer then steps aside, and no norm
+            is fused.
+        fuse: whether Sequentials, ResNet blocks and timm's `BatchNormAct2d` fuse norms with what surrounds them.
 
     Returns:
         `model`.
@@ -93,6 +117,10 @@ def convert(model: Model, *, double_backward: bool = False) -> Model:
     """
     check_model(model)
     for layer in model.modules():
+        if is_for_fusing(layer) and (double_backward or not fuse):
+            if double_backward:  # A fused run would be computed again for its second derivative.
+                _restore_class(layer)
+            continue
         if is_converted(layer):
             if not double_backward:
                 continue
@@ -123,8 +151,6 @@ def revert(model: Model) -> Model:
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             redirect.restore(layer)
-        elif is_converted(layer):
-            del vars(layer)["converted"], vars(layer)["may_step_aside"]
-            if type(layer) is _replacement(_stock_class(layer)):  # A wrapper may have made a subclass of it since.
-                _change_class(layer, _stock_class(layer))
+        else:
+            _restore_class(layer)
     return model

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -12,14 +11,24 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from tilegrad.layers.conversion.converting import check_model, is_converted, is_of_a_known_kind, why_left_alone
+from tilegrad.layers.conversion.converting import (
+    check_model,
+    is_converted,
+    is_for_fusing,
+    is_of_a_known_kind,
+    why_left_alone,
+)
+from tilegrad.layers.conversion.fusing import Fused
+from tilegrad.layers.conversion.members import NORM_RANKS
 from tilegrad.layers.convolution.ops import CONVOLUTION, parts_of
 from tilegrad.layers.core import routing
+from tilegrad.layers.core.compat import Onlooker
 from tilegrad.layers.core.decision import Part, observe
 from tilegrad.layers.core.entrance import SteppedAside
 from tilegrad.triton_kernels.layout import layout_of
 
 Verdict = tuple[str, str]  # route and reason
+NOT_FUSED = "not fused: that takes a GPU, a large input, no hooks, and a converted Sequential or block round it"
 
 
 def _is_ours(layer: nn.Module) -> bool:
@@ -41,13 +50,31 @@ def _verdict(part: Part) -> Verdict:
 class _Tracer:
     """Follows one forward pass, and keeps a verdict for each of tilegrad's layers and each direct call."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {layer: name for name, layer in model.named_modules()}
         self.verdicts: dict[str, list[Verdict]] = {}
         self.running = [""]
+        self.offer: Any = None
 
-    def note(self, verdict: Verdict) -> None:
-        if verdict not in self.verdicts.setdefault(self.running[-1], []):
-            self.verdicts[self.running[-1]].append(verdict)
+    def note(self, verdict: Verdict, name: str | None = None) -> None:
+        name = self.running[-1] if name is None else name
+        if verdict not in self.verdicts.setdefault(name, []):
+            self.verdicts[name].append(verdict)
+
+    def see(self, event: Part | SteppedAside | Fused) -> None:
+        """What becomes of a run is told of its members, and not of the layer that holds them."""
+        if isinstance(event, Fused):
+            self.offer = event.layers
+            return
+        verdict = _verdict(event) if isinstance(event, Part) else ("PyTorch", f"steps aside: {event.reason}")
+        members, self.offer = self.offer, None
+        if members is None:
+            self.note(verdict)
+        elif verdict[0] == "kernel":
+            kinds = ", ".join(type(layer).__name__ for layer in members)
+            for layer in members:
+                if layer in self.names and (type(layer) in NORM_RANKS or isinstance(layer, nn.Conv2d)):
+                    self.note((f"kernel: fused {kinds}", verdict[1]), self.names[layer])
 
     def enter(self, name: str, *_: Any) -> None:
         self.running.append(name)
@@ -86,6 +113,10 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def _without_a_call(layer: nn.Module) -> list[Verdict]:
     if isinstance(layer, torch.jit.ScriptModule):
         return [("PyTorch", "TorchScript runs no kernels")] * (not list(layer.children()))
+    if type(layer) in NORM_RANKS:
+        return [("PyTorch", NOT_FUSED)]
+    if is_for_fusing(layer):
+        return []
     if _is_ours(layer):
         return [("PyTorch", "no kernel was called for: it returns views, or this input did not reach it")]
     if is_of_a_known_kind(layer):
@@ -109,14 +140,14 @@ def explain(model: nn.Module, *inputs: Any) -> None:
         (model)  Conv2d   PyTorch  steps aside: kernels need Triton and a CUDA tensor
     """
     check_model(model)
-    model, tracer = _unwrapped(model), _Tracer()
+    model = _unwrapped(model)
+    tracer = _Tracer(model)
     with contextlib.ExitStack() as stack:
         for name, layer in model.named_modules():
             if not isinstance(layer, torch.jit.ScriptModule):
-                stack.enter_context(layer.register_forward_pre_hook(functools.partial(tracer.enter, name)))
-                stack.enter_context(layer.register_forward_hook(tracer.leave))
-        stack.enter_context(observe(lambda part: tracer.note(_verdict(part))))
-        stack.enter_context(observe(lambda it: tracer.note(("PyTorch", f"steps aside: {it.reason}")), SteppedAside))
+                stack.enter_context(layer.register_forward_pre_hook(Onlooker(tracer.enter, name)))
+                stack.enter_context(layer.register_forward_hook(Onlooker(tracer.leave)))
+        stack.enter_context(observe(tracer.see, object))
         stack.enter_context(_leaving_no_trace(model, inputs))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         model(*inputs)

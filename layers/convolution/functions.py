@@ -12,6 +12,7 @@ from tilegrad.layers.convolution.ops import CONVOLUTION, CONVOLUTION_GRADIENTS, 
 from tilegrad.layers.core import compat
 from tilegrad.layers.core.arguments import (
     check_beside,
+    check_floats,
     check_tensor,
     integer,
     integers,
@@ -101,8 +102,7 @@ def computed_in(tensor: Tensor) -> torch.dtype:
 
 
 def _checked_dtype(x: Tensor, **others: Tensor | None) -> torch.dtype:
-    if x.dtype not in FLOATS:
-        raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {x.dtype}")
+    check_floats("x", x)
     dtype = computed_in(x)
     for name, other in others.items():
         if other is not None and other.dtype != x.dtype and computed_in(other) != dtype:

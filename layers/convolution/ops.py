@@ -4,7 +4,7 @@ So a derivative of any order costs a fixed number of calls, where PyTorch's doub
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,15 @@ from torch import Tensor
 
 from tilegrad.layers.convolution import formulas
 from tilegrad.layers.core import compat
-from tilegrad.layers.core.decision import Decision, Part, Results, Run, judge
-from tilegrad.layers.core.operator import THE_RESULT, Operator, as_layout, wanted
+from tilegrad.layers.core.decision import Decision, Part, Results, judge
+from tilegrad.layers.core.operator import THE_RESULT, Operator, as_layout, copying, wanted
 from tilegrad.layers.core.registered import RegisteredOperator, Schema
 from tilegrad.layers.core.routing import Route
 from tilegrad.layers.core.savings import Savings
 from tilegrad.triton_kernels.convolution.geometry import Geometry, Gradients, gradient_layouts, output_layout
 from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad, plan_forward, plan_input_grad
 from tilegrad.triton_kernels.convolution.sliding_tiles import MAX_TAPS
-from tilegrad.triton_kernels.launch import Needs, Signature, device_of, layouts_of, signature_for
+from tilegrad.triton_kernels.launch import Needs, Signature, layouts_of, signature_for
 from tilegrad.triton_kernels.layout import Layout, dense, is_channels_last, layout_of
 
 ONLY_INPUT, ONLY_FILTER = Gradients(x=True), Gradients(weight=True)
@@ -28,31 +28,19 @@ MIN_REORDERED_ELEMENTS = 2**18
 NOT_DEPTHWISE = "only depthwise filters have a kernel for this"
 
 
-def _reordered(geometry: Geometry, signature: Signature, maps: int) -> tuple[Signature, Callable[[Run], Run]]:
+def _copies(geometry: Geometry, signature: Signature, maps: int) -> dict[int, Layout]:
     """Small filters' kernels would use a fraction of each fetch of a map in the other format, so it is copied first.
 
-    ATen makes this copy too. The maps are the first operands, and the filter follows them. Returns the signature after
-    the copies, and what puts those before a run.
+    ATen makes this copy too. The maps are the first operands, and the filter follows them.
     """
     layouts: list[Any] = layouts_of(signature)
-    copied = [
-        slot
-        for slot, (shape, strides, _) in enumerate(layouts[:maps])
+    return {
+        slot: dense(shape, geometry.order, dtype)
+        for slot, (shape, strides, dtype) in enumerate(layouts[:maps])
         if is_channels_last(shape, strides) != geometry.channels_last
         if math.prod(shape) >= MIN_REORDERED_ELEMENTS and 0 not in strides
         if math.prod(layouts[maps].shape[2:]) <= MAX_TAPS
-    ]
-    wanted_layouts = {slot: dense(layouts[slot].shape, geometry.order, layouts[slot].dtype) for slot in copied}
-    entries = dict(zip(copied, signature_for(list(wanted_layouts.values()), device_of(signature)), strict=True))
-    memory_format = torch.channels_last if geometry.channels_last else torch.contiguous_format
-
-    def copy(slot: int, operand: Any) -> Any:
-        return operand.clone(memory_format=memory_format) if slot in copied else operand
-
-    def after_copies(run: Run) -> Run:
-        return (lambda operands: run(tuple([copy(*pair) for pair in enumerate(operands)]))) if copied else run
-
-    return tuple(entries.get(slot, entry) for slot, entry in enumerate(signature)), after_copies
+    }
 
 
 class Convolution(Operator):
@@ -68,9 +56,7 @@ class Convolution(Operator):
     def decide(self, route: Route, geometry: Geometry, needs: Needs, signature: Signature) -> Decision:
         if layouts_of(signature)[1].shape[1] > 1:
             return self.declined(route, geometry, needs, signature, NOT_DEPTHWISE)
-        signature, after_copies = _reordered(geometry, signature, maps=1)
-        decision = super().decide(route, geometry, needs, signature)
-        return decision._replace(run=after_copies(decision.run)) if decision.parts[0].plan else decision
+        return self.decide_on_copies(route, geometry, needs, signature, _copies(geometry, signature, maps=1))
 
     def save(self, ctx: Any, operands: tuple[Any, ...], results: Results) -> None:
         x, weight, _ = operands
@@ -113,7 +99,7 @@ class ConvolutionGradients(Operator):
         return self.with_torch(settings.geometry, needs, *operands)[1:]
 
     def decide(self, route: Route, geometry: Geometry, needs: Any, signature: Signature) -> Decision:
-        signature, after_copies = _reordered(geometry, signature, maps=2)
+        signature, after_copies = copying(signature, _copies(geometry, signature, maps=2))
         for_x = for_weight = Part(plan_input_grad, self.with_torch, geometry, needs, signature, "it is not needed")
         if needs.x and layouts_of(signature)[2].shape[1] > 1:
             for_x = for_x._replace(reason=NOT_DEPTHWISE)

@@ -22,7 +22,7 @@ from tilegrad.triton_kernels.layout import layout_of
 _ATTRIBUTES = "_conv_forward", "__reduce_ex__"
 
 
-def _stock_way(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, *others: Any) -> Way:
+def stock_way(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, *others: Any) -> Way:
     """Refuses what only tilegrad would take, and gives the result the memory format that PyTorch would."""
     way = convolution_way(x, weight, bias, stride, padding, *others)
     geometry = way.attrs
@@ -44,7 +44,7 @@ def _weigh(route: Route, geometry: Geometry, x: Tensor, weight: Tensor, bias: Te
     return savings_of(route, geometry, layouts, x.device)
 
 
-_offer = Offer(_stock_way, _weigh, HostCost(4, 31), context)
+_offer = Offer(stock_way, _weigh, HostCost(4, 31), context)
 
 
 def _converted(layer: Any, may_step_aside: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

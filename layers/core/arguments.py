@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tilegrad.triton_kernels.layout import Ints
+from tilegrad.triton_kernels.primitives import FLOATS
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -14,6 +15,12 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
         raise TypeError(f"{name} must be a dense tensor, got one that is sparse, nested or quantized")
+
+
+def check_floats(name: str, value: Any) -> None:
+    check_tensor(name, value)
+    if value.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {value.dtype}")
 
 
 def check_beside(name: str, value: Any, other_name: str, other: torch.Tensor) -> None:

@@ -1,5 +1,6 @@
 """Every use of a private PyTorch name."""
 
+import functools
 import importlib.util
 import sys
 import traceback
@@ -24,6 +25,7 @@ fp32_precision = _C._get_fp32_precision_getter
 any_requires_grad = _C._any_requires_grad  # type: ignore[attr-defined]
 below_autograd = _C._AutoDispatchBelowAutograd
 is_jit_tracing = _C._is_tracing
+has_global_hooks = torch.nn.modules.module._has_any_global_hook
 dispatch_mode_count = _C._len_torch_dispatch_stack
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -109,9 +111,41 @@ def engine_wants(node: Any) -> bool:
         return True
 
 
+def saved_for_backward(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """What the graph behind some tensors holds. A hook would see it too, but would change what is fused."""
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen, saved = {None}, []
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            saved += [getattr(node, name) for name in dir(node) if name.startswith(("_saved_", "saved_tensors"))]
+            pending += [earlier for earlier, _ in node.next_functions]
+    return [value for value in tree_leaves(saved) if isinstance(value, torch.Tensor)]
+
+
 def has_saved_tensor_hooks() -> bool:
     """True under activation checkpointing, both in the first pass and in the rerun."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_called_plainly(layer: torch.nn.Module) -> bool:
+    """Whether calling a layer runs the `forward` of its class and nothing else, except for `Onlooker`s."""
+    if "forward" in vars(layer) or layer._compiled_call_impl or layer._backward_hooks or layer._backward_pre_hooks:
+        return False
+    if layer._forward_hooks or layer._forward_pre_hooks:
+        hooks = *layer._forward_hooks.values(), *layer._forward_pre_hooks.values()
+        return all(isinstance(hook, Onlooker) for hook in hooks)
+    return True
+
+
+class Onlooker(functools.partial):  # type: ignore[type-arg]
+    """A hook that need not be called when its layer is fused."""
+
+
+def tensors_of(layer: torch.nn.Module, names: tuple[str, ...]) -> list[Any]:
+    """`getattr` for each name, in a quarter of the time that `Module.__getattr__` takes."""
+    known = {**layer._buffers, **layer._parameters}
+    return [known[name] if name in known else getattr(layer, name) for name in names]
 
 
 def explicit_padding(layer: torch.nn.Conv2d) -> list[int]:

@@ -118,9 +118,11 @@ class Offer(Entrance):
         if terms is None:
             if (signature := plain_signature(operands)) is None:
                 is_taken = not may_step_aside and compat.is_only_observed(operands)
-                way = self.way_for(settings, operands) if is_taken else None
-                return way and way.go(route, *operands)
-            self._warm.remember(key, operands, terms := self._terms(route, settings, signature, operands), 1)
+                if is_taken and (way := self.way_for(settings, operands)):
+                    return way.go(route, *operands)
+                terms = _Terms(None, reason="a mode, a transform or a subclass is watching")
+            else:
+                self._warm.remember(key, operands, terms := self._terms(route, settings, signature, operands), 1)
         run, pays, has_kernels, reason = terms
         if run and (pays or not may_step_aside or (has_kernels and routing.is_capturing())):
             return run(operands)

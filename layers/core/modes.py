@@ -6,21 +6,37 @@ import torch
 
 from tilegrad.layers.core.compat import TorchDispatchMode, suggest_memory_format, tree_leaves, tree_map_only
 
+Pass = tuple[str, tuple[Any, Any]]  # a launch's name, with what it reads and what it writes
+_OVERWRITING = ("copy_", "fill_", "zero_", "bernoulli_", "uniform_", "normal_")
+
+
+def _passes(func: Any, args: Any, results: Any) -> list[Pass]:
+    """The launches of an ATen call on a GPU. Most calls are one."""
+    name, kind = func.__name__, func.overloadpacket.__name__
+    if kind == "slice_backward":
+        return [("zeros", ((), results)), ("copy_", (args[0], torch.empty_like(args[0])))]
+    if kind in ("native_batch_norm", "cudnn_batch_norm") and args[5]:
+        return [(name, (args[0], results[1:3])), (name, (args[3:5], args[3:5])), (name, (args[:3], results[0]))]
+    if kind == "cudnn_batch_norm_backward" or (kind == "native_batch_norm_backward" and args[7]):
+        return [(name, (args[:2], results[1:])), *([(name, (args[:2], results[0]))] * (results[0] is not None))]
+    if kind == "convolution_backward":
+        grad, x, weight = args[:3]
+        each = zip(((grad, weight), (grad, x), grad), results, args[-1], strict=True)
+        return [(name, (reads, result)) for reads, result, is_needed in each if is_needed]
+    return [(name, (args[1:] if kind in _OVERWRITING else args, results))]
+
 
 class CallCounter(TorchDispatchMode):
-    """Lists the ATen calls inside the block that compute something, each with its arguments and results."""
+    """Lists the passes of the ATen calls inside the block that compute something."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[tuple[str, Any]] = []
+        self.calls: list[Pass] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten.slice_backward.default:  # It hides a fill and a copy.
-            self.calls += [("zeros", results), ("copy_", (args[0], torch.empty_like(args[0])))]
-            return results
         if not func.is_view and "empty" not in func.__name__ and "_unsafe_view" not in func.__name__:
-            self.calls.append((func.__name__, (args, results)))
+            self.calls += _passes(func, args, results)
         return results
 
 

@@ -17,7 +17,7 @@ from tilegrad.layers.core.caches import Memo, WarmCalls
 from tilegrad.layers.core.decision import Decision, Part, Results, Run, judge
 from tilegrad.layers.core.routing import Route
 from tilegrad.triton_kernels.cards import host
-from tilegrad.triton_kernels.launch import Needs, Planner, Signature, device_of, signature_of
+from tilegrad.triton_kernels.launch import Needs, Planner, Signature, device_of, signature_for, signature_of
 from tilegrad.triton_kernels.layout import Layout, same_addresses
 
 THE_RESULT: Needs = (True,)  # of an operator that has only one
@@ -83,6 +83,14 @@ class Operator:
     def decide(self, route: Route, attrs: Any, needs: Needs, signature: Signature) -> Decision:
         part = judge(self.planner, self.with_torch, route.backend, attrs, needs, signature)
         return Decision(route, attrs, part.run, (part,))
+
+    def decide_on_copies(
+        self, route: Route, attrs: Any, needs: Needs, signature: Signature, copies: dict[int, Layout]
+    ) -> Decision:
+        """For kernels that need the operands in some slots copied to other layouts first."""
+        signature, after_copies = copying(signature, copies)
+        decision = Operator.decide(self, route, attrs, needs, signature)
+        return decision._replace(run=after_copies(decision.run)) if decision.parts[0].plan else decision
 
     def declined(self, route: Route, attrs: Any, needs: Needs, signature: Signature, reason: str) -> Decision:
         """For a call that no plan is made for."""
@@ -151,6 +159,19 @@ def as_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
         if same_addresses(layout, strides):
             return tensor.as_strided(layout.shape, layout.strides).detach()
     return allocate(layout, tensor).copy_(tensor)
+
+
+def copying(signature: Signature, copies: dict[int, Layout]) -> tuple[Signature, Callable[[Run], Run]]:
+    """The signature after the operands in some slots are copied to these layouts, and what puts that before a run."""
+    entries = dict(zip(copies, signature_for(list(copies.values()), device_of(signature)), strict=True))
+
+    def copy(slot: int, operand: Any) -> Any:
+        return allocate(copies[slot], operand).copy_(operand) if slot in copies else operand
+
+    def after_copies(run: Run) -> Run:
+        return (lambda operands: run(tuple([copy(*pair) for pair in enumerate(operands)]))) if copies else run
+
+    return tuple(entries.get(slot, entry) for slot, entry in enumerate(signature)), after_copies
 
 
 def allocate(layout: Layout, like: torch.Tensor) -> torch.Tensor:

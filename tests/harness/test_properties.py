@@ -1,5 +1,7 @@
 """Every operator of the catalogue against its NumPy reference, on each route."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -31,8 +33,10 @@ def test_kernels_match_the_reference(name, dtype):
     holds(name, dtype, 12 if name.startswith("divide") else 4, "triton")
 
 
-# PyTorch's own convolutions make no promise of accuracy in less than float64: some sum in half precision.
-@pytest.mark.parametrize(("name", "dtype"), [row for row in ROWS if "conv" not in row[0] or row[1] == "float64"])
+# PyTorch's own convolutions and norms make no promise of accuracy in less than float64: some sum in half precision.
+@pytest.mark.parametrize(
+    ("name", "dtype"), [row for row in ROWS if not re.search("conv|norm", row[0]) or row[1] == "float64"]
+)
 def test_the_pytorch_route_matches_the_reference(name, dtype):
     holds(name, dtype, 30 if dtype == "float64" or name.startswith("divide") else 4, "torch")
 
@@ -82,6 +86,16 @@ DIFFERENTIABLE = {
     "divide_grad_grad": (TF.divide_grad_grad, [(3,), (2, 3), (2, 3), (2, 3), (3,)]),
     "conv2d": (lambda x, w, b: TF.conv2d(x, w, b, 2, (1, 0, 0, 1), groups=2), [(1, 2, 3, 3), (2, 1, 2, 2), (2,)]),
     "conv2d, dense": (lambda x, w: TF.conv2d(x, w, padding=1), [(1, 2, 2, 2), (1, 2, 2, 2)]),
+    "batch_norm_act": (
+        lambda x, w, b, r: TF.batch_norm_act(x, None, None, w, b, True, activation="silu", residual=r),
+        [(3, 2), (2,), (2,), (3, 2)],
+    ),
+    "batch_norm_act_conv2d": (
+        lambda x, w, f: TF.batch_norm_act_conv2d(
+            x, None, None, w, None, True, activation="gelu", conv_weight=f, padding=1
+        ),
+        [(2, 1, 2, 2), (1,), (1, 1, 3, 3)],
+    ),
     "conv2d_grad_filter": (
         lambda x, g: TF.conv2d_grad_filter(x, grad=g, filter_shape=(1, 1, 2, 2)),
         [(1, 1, 3, 3), (1, 1, 2, 2)],
@@ -98,7 +112,7 @@ def test_derivatives_agree_with_finite_differences(name, each_backend):
     assert gradgradcheck(function, inputs, **options)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if "norm" not in name])  # Those take the formula.
 def test_first_and_second_derivatives_launch_kernels(name, kernels):
     function, shapes = DIFFERENTIABLE[name]
     inputs = [rand(*shape, dtype=torch.float64, grad=True) for shape in shapes]
@@ -109,7 +123,7 @@ def test_first_and_second_derivatives_launch_kernels(name, kernels):
         assert kernels
 
 
-@pytest.mark.parametrize("name", ["divide", "divide_grad", "conv2d"])
+@pytest.mark.parametrize("name", ["divide", "divide_grad", "conv2d", "batch_norm_act", "batch_norm_act_conv2d"])
 @pytest.mark.parametrize("route", ["triton", "torch"])
 def test_third_derivatives_agree_with_finite_differences(name, route):
     function, shapes = DIFFERENTIABLE[name]

@@ -7,10 +7,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tilegrad.triton_kernels.compat import inline, tl
-from tilegrad.triton_kernels.convolution.geometry import COLUMNS, Map, Stencil, tap, vector_multiple
+from tilegrad.triton_kernels.convolution.geometry import COLUMNS, Map, Stencil, load_parameter, tap, vector_multiple
 from tilegrad.triton_kernels.launch import Operand
 from tilegrad.triton_kernels.layout import next_power_of_2
-from tilegrad.triton_kernels.primitives import widen
+from tilegrad.triton_kernels.normalization.activations import activate
+from tilegrad.triton_kernels.normalization.channels import normalized
+from tilegrad.triton_kernels.primitives import store, widen
 
 SKIPPED = tl.constexpr(-1)
 
@@ -43,8 +45,8 @@ def lanes_of(stencil: Stencil, tile: dict[str, Any], source: Operand, out: Opera
     columns, advance = width * taps.up, width * taps.down
     spreads = [at * taps.down + tap * taps.dilation - taps.pad for at in range(columns) for tap in range(taps.size)]
     offsets = sorted({spread // taps.up for spread in spreads if spread % taps.up == 0})
-    # At stride 2 in NCHW, single accesses would use every other element of each sector.
-    loads_pairs, stores_pairs = taps.down == 2 and has_pairs(source, COLUMNS), taps.up == 2 and has_pairs(out, COLUMNS)
+    # In NCHW, where lanes lie two columns apart, single accesses would use every other element of each sector.
+    loads_pairs, stores_pairs = advance == 2 and has_pairs(source, COLUMNS), columns == 2 and has_pairs(out, COLUMNS)
     if loads_pairs:
         offsets = sorted({*offsets, *(offset ^ 1 for offset in offsets)})
     reads = [SKIPPED.value if spread % taps.up else offsets.index(spread // taps.up) for spread in spreads]
@@ -110,6 +112,54 @@ def place_lanes(first_lane: tl.tensor, channel: tl.tensor, src: Map, dst: Map, l
 
 
 @inline
+def on_load(value: tl.tensor, exists: tl.tensor, coefficients: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Normalised and activated, if there are a norm's coefficients. Padding is zero after both."""
+    value = widen(value)
+    if len(coefficients) > 0:
+        value = tl.where(exists, activate(normalized(value, coefficients), ACTIVATION), 0.0)
+    return value
+
+
+@inline
+def load_row(pointers: tl.tensor, exists: tl.tensor, masks: tl.tuple, dst: Map, PAIRS: tl.constexpr) -> tl.tuple:
+    """A lane's own columns."""
+    values: tl.tuple = ()
+    for column in tl.static_range(0, len(masks), 2 if PAIRS else 1):
+        values = values + _load_columns(pointers + column * dst.column_stride, masks[column] & exists, PAIRS)
+    return values
+
+
+@inline
+def store_row(
+    pointers: tl.tensor, values: tl.tuple, exists: tl.tensor, masks: tl.tuple, dst: Map, PAIRS: tl.constexpr
+) -> None:
+    for column in tl.static_range(0, len(masks), 2 if PAIRS else 1):
+        at, mask = pointers + column * dst.column_stride, masks[column] & exists
+        if PAIRS:
+            store(at[:, :, None] + tl.arange(0, 2), tl.join(values[column], values[column + 1]), mask[:, :, None])
+        else:
+            store(at, values[column], mask)
+
+
+@inline
+def _load_columns(pointers: tl.tensor, mask: tl.tensor, PAIRS: tl.constexpr) -> tl.tuple:
+    if PAIRS:
+        even, odd = tl.split(tl.load(pointers[:, :, None] + tl.arange(0, 2), mask[:, :, None], 0))
+        values: tl.tuple = (even, odd)
+    else:
+        values = (tl.load(pointers, mask, 0),)
+    return values
+
+
+@inline
+def widened(values: tl.tuple) -> tl.tuple:
+    wide: tl.tuple = ()
+    for index in tl.static_range(len(values)):
+        wide = wide + (widen(values[index]),)
+    return wide
+
+
+@inline
 def load_step(
     pointers: tl.tensor, first_row: tl.tensor, masks: tl.tuple, src: Map, stencil: Stencil, lanes: Lanes
 ) -> tl.tuple:
@@ -118,15 +168,8 @@ def load_step(
     for phase in tl.static_range(stencil.rows.down if stencil.rows.down < stencil.rows.size else stencil.rows.size):
         exists = (first_row + phase >= 0) & (first_row + phase < src.rows)
         for index in tl.static_range(0, len(lanes.offsets), 2 if lanes.loads_pairs else 1):
-            at, mask = (
-                pointers + phase * src.row_stride + lanes.offsets[index] * src.column_stride,
-                masks[index] & exists,
-            )
-            if lanes.loads_pairs:
-                even, odd = tl.split(tl.load(at[:, :, None] + tl.arange(0, 2), mask[:, :, None], 0))
-                values = values + (widen(even), widen(odd))
-            else:
-                values = values + (widen(tl.load(at, mask, 0)),)
+            at = pointers + phase * src.row_stride + lanes.offsets[index] * src.column_stride
+            values = values + _load_columns(at, masks[index] & exists, lanes.loads_pairs)
     return values
 
 
@@ -172,3 +215,27 @@ def filter_block(
     channel, number = first_channel + flat // lanes.slots, flat % lanes.slots
     offsets = tap(strides, channel, number // stencil.columns.size, number % stencil.columns.size, INDEX)
     return offsets, (channel < dst.channels) & (number < stencil.rows.size * stencil.columns.size)
+
+
+@inline
+def load_filters(
+    weight: tl.tensor,
+    strides: tl.tuple,
+    first_channel: tl.tensor,
+    source: tl.tensor,
+    dst: Map,
+    stencil: Stencil,
+    lanes: Lanes,
+    INDEX: tl.constexpr,
+) -> tl.tuple:
+    """A tile for each tap. Loaded by itself, one tap of 32 large filters would lie in 32 sectors, for every warp."""
+    if lanes.channels > 1:
+        offsets, is_tap = filter_block(strides, first_channel, dst, stencil, lanes, INDEX)
+        factors = split_taps(widen(load_parameter(weight + offsets, is_tap, source)), lanes)
+    else:
+        factors = ()
+        for tap_row in tl.static_range(stencil.rows.size):
+            for index in tl.static_range(stencil.columns.size):
+                pointer = weight + tap(strides, first_channel, tap_row, index, INDEX)
+                factors = factors + (widen(load_parameter(pointer, first_channel < dst.channels, source)),)
+    return factors

@@ -20,7 +20,7 @@ from tilegrad.triton_kernels.convolution.geometry import (
 from tilegrad.triton_kernels.convolution.problem import Correlation, FilterGradient
 from tilegrad.triton_kernels.convolution.routes import expected_gains
 from tilegrad.triton_kernels.launch import LimitError, Needs, Operand, Plan, Planner
-from tilegrad.triton_kernels.layout import is_channels_last, next_power_of_2
+from tilegrad.triton_kernels.layout import Ints, is_channels_last, next_power_of_2
 from tilegrad.triton_kernels.tuning import bucket
 
 MAX_FILTER_SIDE = 127
@@ -34,9 +34,9 @@ class FilterSettings(NamedTuple):
     allow_tf32: bool
 
 
-def _check_limits(geometry: Geometry, weight: Operand) -> None:
-    if max(weight.shape[2:]) > MAX_FILTER_SIDE:
-        raise LimitError(f"the filter is {weight.shape[2:]}, and the kernels take sides of at most {MAX_FILTER_SIDE}")
+def check_limits(geometry: Geometry, filter_shape: Ints) -> None:
+    if max(filter_shape[2:]) > MAX_FILTER_SIDE:
+        raise LimitError(f"the filter is {filter_shape[2:]}, and the kernels take sides of at most {MAX_FILTER_SIDE}")
     if (
         max(*geometry.strides, *geometry.dilations, geometry.top, geometry.bottom, geometry.left, geometry.right)
         > MAX_SPACING
@@ -60,7 +60,7 @@ def _choose(
 
 
 def _correlate(plan: Plan, part: str, geometry: Geometry, x: Operand, problem: Correlation) -> list[Operand]:
-    _check_limits(geometry, problem.weight)
+    check_limits(geometry, problem.weight.shape)
     by_rows, by_bands = sliding_tiles.correlation_candidates(problem), banded.correlation_candidates(problem)
     is_banded = _suits_bands(problem.out, problem.stencil) and 8 < problem.out.shape[3] <= 32
     candidates = by_bands + by_rows if is_banded else by_rows + by_bands
@@ -103,7 +103,7 @@ def plan_filter_grad(
     plan: Plan, settings: FilterSettings, needs: Gradients, grad: Operand, x: Operand, weight: Operand
 ) -> list[Operand | None]:
     """dw and, if needed, the bias gradient. `weight` gives them their shape, strides and dtype."""
-    _check_limits(settings.geometry, weight)
+    check_limits(settings.geometry, weight.shape)
     layouts = gradient_layouts(settings.geometry, x.layout, weight.layout)
     dw, dbias = plan.allocate(layouts.weight), plan.allocate(layouts.bias) if needs.bias else None
     stencil = stencil_of(settings.geometry, weight.shape)

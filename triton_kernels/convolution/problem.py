@@ -1,4 +1,4 @@
-"""The two kinds of work that the convolution kernels do."""
+"""The kinds of work that the convolution kernels do."""
 
 from __future__ import annotations
 
@@ -11,6 +11,20 @@ from tilegrad.triton_kernels.layout import is_channels_last
 from tilegrad.triton_kernels.primitives import runtime
 
 
+class Fusion(NamedTuple):
+    """What a sliding kernel does for the norms on either side of its convolution."""
+
+    table: Operand | None = None  # of the norm before it
+    activation: str | None = None  # and what follows that norm
+    takes_sums: bool = False  # forward, the output's moments; backward, the sums for the norm before it
+    counter: Operand | None = None  # of the norm after it
+
+    @property
+    def registers(self) -> int:
+        """For each channel of a thread."""
+        return (5 if self.table else 0) + (5 if self.takes_sums else 0)
+
+
 class Correlation(NamedTuple):
     """A depthwise convolution or its input gradient."""
 
@@ -21,6 +35,7 @@ class Correlation(NamedTuple):
     stencil: Stencil
     flipped: bool
     card: Card
+    fusion: Fusion = Fusion()  # for the sliding kernel only
 
     @property
     def channels_last(self) -> bool:
@@ -52,5 +67,30 @@ class FilterGradient(NamedTuple):
     def scalars(self, x_axis: int, grad_axis: int, fixed_pitch: bool = False) -> tuple[object, ...]:
         """The arguments that follow x, grad and the partial sums in every filter gradient kernel."""
         maps = map_of(self.x, x_axis, fixed_pitch), map_of(self.grad, grad_axis, fixed_pitch)
-        row = runtime(self.dw.numel), runtime(self.dw.numel + (self.dbias.numel if self.dbias else 0))
+        row = _part_sizes(self.dw, self.dbias)
         return *maps, filter_strides(self.dw), row, self.stencil.as_constants(), self.dbias is not None
+
+
+class BothGradients(NamedTuple):
+    """Of a depthwise convolution in a run, whose x and dx are dense. `stencil` is the input gradient's."""
+
+    grad: Operand
+    x: Operand
+    weight: Operand
+    dx: Operand | None
+    dw: Operand | None
+    dbias: Operand | None
+    stencil: Stencil
+    card: Card
+    fusion: Fusion
+    is_final: bool  # false if the batch's statistics must still correct dx
+
+    def scalars(self, grad_axis: int, x_axis: int, fixed_pitch: bool = False) -> tuple[object, ...]:
+        maps = map_of(self.grad, grad_axis, fixed_pitch), map_of(self.x, x_axis, fixed_pitch)
+        strides = (filter_strides(it, flipped=True) for it in (self.weight, self.dw or self.weight))
+        row = _part_sizes(self.weight, self.dbias)
+        return *maps, *strides, row, self.stencil.as_constants(), self.dbias is not None
+
+
+def _part_sizes(dw: Operand, dbias: Operand | None) -> tuple[object, ...]:
+    return runtime(dw.numel), runtime(dw.numel + (dbias.numel if dbias else 0))

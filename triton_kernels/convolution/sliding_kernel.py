@@ -5,50 +5,40 @@ registers, so each source value is loaded about once, and not once for each tap.
 from __future__ import annotations
 
 from tilegrad.triton_kernels.compat import inline, kernel, tl
-from tilegrad.triton_kernels.convolution.geometry import (
-    Map,
-    Stencil,
-    element,
-    initial_sums,
-    load_parameter,
-    read_map,
-    tap,
-)
+from tilegrad.triton_kernels.convolution.geometry import Map, Stencil, element, initial_sums, read_map
 from tilegrad.triton_kernels.convolution.lanes import (
     SKIPPED,
     Lanes,
-    filter_block,
+    load_filters,
     load_step,
+    on_load,
     part,
     place_lanes,
     repeated,
-    split_taps,
+    store_row,
 )
-from tilegrad.triton_kernels.primitives import read, store, widen
+from tilegrad.triton_kernels.normalization.channels import (
+    Moments,
+    add_value,
+    count_batch,
+    load_coefficients,
+    merge_tile,
+    store_fields,
+)
+from tilegrad.triton_kernels.primitives import cast_to, read, widen
 
 
 @inline
-def _load_filters(
-    weight: tl.tensor,
-    strides: tl.tuple,
-    first_channel: tl.tensor,
-    source: tl.tensor,
-    dst: Map,
-    stencil: Stencil,
-    lanes: Lanes,
-    INDEX: tl.constexpr,
+def _source_values(
+    loaded: tl.tuple, first_row: tl.tensor, masks: tl.tuple, src: Map, coefficients: tl.tuple, ACTIVATION: tl.constexpr
 ) -> tl.tuple:
-    """A tile for each tap. Loaded by itself, one tap of 32 large filters would lie in 32 sectors, for every warp."""
-    if lanes.channels > 1:
-        offsets, is_tap = filter_block(strides, first_channel, dst, stencil, lanes, INDEX)
-        factors = split_taps(widen(load_parameter(weight + offsets, is_tap, source)), lanes)
-    else:
-        factors = ()
-        for tap_row in tl.static_range(stencil.rows.size):
-            for index in tl.static_range(stencil.columns.size):
-                pointer = weight + tap(strides, first_channel, tap_row, index, INDEX)
-                factors = factors + (widen(load_parameter(pointer, first_channel < dst.channels, source)),)
-    return factors
+    values: tl.tuple = ()
+    for phase in tl.static_range(len(loaded) // len(masks)):
+        exists = (first_row + phase >= 0) & (first_row + phase < src.rows)
+        for index in tl.static_range(len(masks)):
+            value = on_load(loaded[phase * len(masks) + index], masks[index] & exists, coefficients, ACTIVATION)
+            values = values + (value,)
+    return values
 
 
 @inline
@@ -85,14 +75,22 @@ def _store_oldest(
     """Stores the UP rows that a step has finished, as far as they are the strip's. The others stay open."""
     for slot in tl.static_range(UP):
         is_ours = (first_row + slot >= strip[0]) & (first_row + slot < strip[1])
-        for column in tl.static_range(0, len(masks), 2 if PAIRS else 1):
-            at, mask = pointers + (slot * dst.row_stride + column * dst.column_stride), masks[column] & is_ours
-            if PAIRS:
-                pair = tl.join(sums[slot * len(masks) + column], sums[slot * len(masks) + column + 1])
-                store(at[:, :, None] + tl.arange(0, 2), pair, mask[:, :, None])
-            else:
-                store(at, sums[slot * len(masks) + column], mask)
+        row = part(sums, slot * len(masks), len(masks))
+        store_row(pointers + slot * dst.row_stride, row, is_ours, masks, dst, PAIRS)
     return part(sums, UP * len(masks), len(sums) - UP * len(masks))
+
+
+@inline
+def _add_oldest(
+    moments: Moments, sums: tl.tuple, out: tl.tensor, row: tl.tensor, low: tl.tensor, masks: tl.tuple
+) -> Moments:
+    """Of the values as they are stored, since those are what the norm will be given."""
+    for column in tl.static_range(len(masks)):
+        value = widen(cast_to(sums[column], out.dtype.element_ty))
+        if column == 0:
+            moments = Moments(tl.where(row <= low, value, moments.pivot), moments.total, moments.squares)
+        moments = add_value(moments, value, masks[column] & (row >= low))
+    return moments
 
 
 @kernel
@@ -101,6 +99,9 @@ def sliding_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    table: tl.tensor,
+    parts: tl.tensor,
+    counter: tl.tensor,
     source_map: Map,
     out_map: Map,
     weight_strides: tl.tuple,
@@ -110,10 +111,12 @@ def sliding_kernel(
     lanes: Lanes,
     INDEX: tl.constexpr,
     UNROLL: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     """A program computes a strip of rows for a block of lanes and channels.
 
-    Each step reads DOWN source rows, adds them to the OPEN unfinished output rows, and stores the UP oldest.
+    Each step reads DOWN source rows, adds them to the OPEN unfinished output rows, and stores the UP oldest. With a
+    norm's `table`, the source is normalised and activated as it is loaded. `parts` gets the output's moments.
     """
     DOWN: tl.constexpr = stencil.rows.down
     UP: tl.constexpr = stencil.rows.up
@@ -139,17 +142,38 @@ def sliding_kernel(
     source += element(src, image, channel // stencil.fan_out, source_row, source_column)
     out += element(dst, image, channel, out_row, out_column)
 
-    factors = _load_filters(weight, weight_strides, first_channel, source, dst, stencil, lanes, INDEX)
+    factors = load_filters(weight, weight_strides, first_channel, source, dst, stencil, lanes, INDEX)
     fresh = initial_sums(bias, read(bias_stride, INDEX), channel, in_out[0], source)
     sums = repeated(fresh, (OPEN - UP) * lanes.columns)
+    coefficients = () if table is None else load_coefficients(table, channel, dst.channels)
+    moments = Moments(tl.zeros_like(fresh), tl.zeros_like(fresh), tl.zeros_like(fresh))
+    # With more arithmetic, ptxas sinks each load to its use, and waits for them in turn. So they go a step ahead.
+    AHEAD: tl.constexpr = table is not None or parts is not None
+    ahead = load_step(source, source_row, in_source, src, stencil, lanes) if AHEAD else ()
     for _ in tl.range(first_step, first_empty, loop_unroll_factor=UNROLL):
-        values = load_step(source, source_row, in_source, src, stencil, lanes)
+        if AHEAD:
+            loaded = ahead
+            ahead = load_step(source + DOWN * src.row_stride, source_row + DOWN, in_source, src, stencil, lanes)
+        else:
+            loaded = load_step(source, source_row, in_source, src, stencil, lanes)
+        values = _source_values(loaded, source_row, in_source, src, coefficients, ACTIVATION)
         added = _add_step(sums + repeated(fresh, UP * lanes.columns), values, factors, stencil, lanes)
+        if parts is not None:
+            moments = _add_oldest(moments, added, out, out_row, low, in_out)
         sums = _store_oldest(added, out, out_row, (low, high), in_out, dst, UP, lanes.stores_pairs)
         source, source_row = source + DOWN * src.row_stride, source_row + DOWN
         out, out_row = out + UP * dst.row_stride, out_row + UP
     for _ in tl.range(first_empty, end_step, loop_unroll_factor=1):  # Only padding is left to finish these rows.
-        sums = _store_oldest(
-            sums + repeated(fresh, UP * lanes.columns), out, out_row, (low, high), in_out, dst, UP, lanes.stores_pairs
-        )
+        padded = sums + repeated(fresh, UP * lanes.columns)
+        if parts is not None:
+            moments = _add_oldest(moments, padded, out, out_row, low, in_out)
+        sums = _store_oldest(padded, out, out_row, (low, high), in_out, dst, UP, lanes.stores_pairs)
         out, out_row = out + UP * dst.row_stride, out_row + UP
+
+    if parts is not None:
+        count = tl.where(in_out[0], (high - low) * tl.minimum(dst.columns - out_column, lanes.columns), 0)
+        lane_blocks = tl.num_programs(0).to(INDEX) // channel_blocks
+        number, numbers = tl.program_id(1) * lane_blocks + program // channel_blocks, tl.num_programs(1) * lane_blocks
+        fields = merge_tile(moments, count, lanes.channels == 1)
+        store_fields(parts, fields, first_channel if lanes.channels == 1 else channel, number, dst.channels, numbers)
+        count_batch(counter)

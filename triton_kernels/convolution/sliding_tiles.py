@@ -6,15 +6,18 @@ so there lanes are wide wherever that leaves enough programs to fill the GPU.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from tilegrad.triton_kernels.cards import Card
 from tilegrad.triton_kernels.compat import Config
-from tilegrad.triton_kernels.convolution.geometry import CHANNELS, Stencil
+from tilegrad.triton_kernels.convolution.geometry import CHANNELS, COLUMNS, Stencil
 from tilegrad.triton_kernels.convolution.lanes import has_pairs
-from tilegrad.triton_kernels.convolution.problem import Correlation, FilterGradient
+from tilegrad.triton_kernels.convolution.problem import BothGradients, Correlation, FilterGradient
 from tilegrad.triton_kernels.launch import Operand
-from tilegrad.triton_kernels.layout import cdiv, next_power_of_2
+from tilegrad.triton_kernels.layout import cdiv, is_channels_last, next_power_of_2
 
 MAX_TAPS = 49  # each needs a register
 MAX_SIDE = 15
@@ -23,6 +26,7 @@ SECTOR_BYTES = 32
 WIDE_COLUMNS = (7, 4, 2)  # Most maps are a multiple of 7 or of 4 wide.
 WIDE_THREADS = 128
 MAX_WIDE_REGISTERS = 168  # three programs on a multiprocessor
+BACKWARD_SPARE = 14  # registers for each channel that ptxas was seen to need beyond the count
 MIN_WIDE_PROGRAMS = 2.5  # for each multiprocessor
 
 
@@ -48,15 +52,28 @@ def _narrow(lanes: int, block_channels: int, out: Operand, warps: int = 4, **set
     return Config({"kernel": "sliding", **tile, **settings}, warps, num_stages=1)
 
 
-def registers_of(stencil: Stencil, columns: int, thread_channels: int) -> int:
-    """What a thread of a wide lane holds: taps, open rows, one step's source rows, and a few for addresses."""
-    rows, across = stencil.rows, stencil.columns
-    source_columns = min(
-        cdiv((columns * across.up - 1) * across.down + (across.size - 1) * across.dilation + 1, across.up),
-        columns * across.size,
-    )
-    held = max(open_rows(stencil), rows.up) * columns * across.up + min(rows.down, rows.size) * source_columns
-    return thread_channels * (stencil.taps + held) + 16
+def _source_columns(stencil: Stencil, columns: int) -> int:
+    across = stencil.columns
+    reach = (columns * across.up - 1) * across.down + (across.size - 1) * across.dilation + 1
+    return min(cdiv(reach, across.up), columns * across.size)
+
+
+def held_forward(stencil: Stencil, columns: int) -> int:
+    """What a lane holds for each channel: taps, open rows, and one step's source rows."""
+    rows, open_values = stencil.rows, max(open_rows(stencil), stencil.rows.up) * columns * stencil.columns.up
+    return stencil.taps + open_values + min(rows.down, rows.size) * _source_columns(stencil, columns)
+
+
+def held_backward(stencil: Stencil, columns: int) -> int:
+    """And for both gradients: taps and their sums, rows of grad, and two steps' rows of x."""
+    up = stencil.rows.up
+    rows = cdiv(stencil.rows.size, up) * _source_columns(stencil, columns) + 2 * up * up * columns
+    return 2 * stencil.taps + rows
+
+
+def registers_of(held: int, thread_channels: int) -> int:
+    """A few go to addresses."""
+    return thread_channels * held + 16
 
 
 def _block_channels(channels: int, itemsize: int) -> int:
@@ -67,7 +84,7 @@ def _block_channels(channels: int, itemsize: int) -> int:
 
 
 def _wide(
-    stencil: Stencil, source: Operand, out: Operand, card: Card, **settings: int
+    stencil: Stencil, source: Operand, out: Operand, card: Card, held: Callable[[int], int], **settings: int
 ) -> tuple[list[Config], list[Config]]:
     """The wide tiles that fill the GPU and their sectors, the one with the least work first; and the others."""
     images, channels, rows, out_columns = out.shape
@@ -78,14 +95,19 @@ def _wide(
 
     fills_sectors = channels * out.dtype.itemsize >= SECTOR_BYTES  # A wide lane loads one pixel at a time.
 
-    def work(width: int) -> int:  # A lane's edges and its loop cost about as much as one more column.
-        return cdiv(columns, width) * (width + 1)
+    def channels_at(width: int) -> int:
+        """Of a thread; 0 if not even one fits."""
+        return next((n for n in (thread_channels, 1) if registers_of(held(width), n) <= MAX_WIDE_REGISTERS), 0)
+
+    def work(width: int) -> float:
+        """A lane's edges and its loop cost about one more column. With few taps, single accesses count too."""
+        is_single = channels_at(width) < thread_channels and stencil.taps <= 9
+        return cdiv(columns, width) * (width + 1) * (1.15 if is_single else 1)
 
     filling, sparse = list[Config](), list[Config]()
     for width in sorted(WIDE_COLUMNS, key=work):
-        fitting = [n for n in (thread_channels, 1) if registers_of(stencil, width, n) <= MAX_WIDE_REGISTERS]
-        if fitting and width <= columns:
-            lanes = WIDE_THREADS * fitting[0] // block
+        if channels_at(width) and width <= columns:
+            lanes = WIDE_THREADS * channels_at(width) // block
             tile = {"kernel": "sliding", "columns": width, "lanes": lanes, "channels": block, **settings}
             programs = (
                 cdiv(images * cdiv(columns, width), lanes) * cdiv(channels, block) * most_strips(stencil, rows, True)
@@ -96,9 +118,22 @@ def _wide(
     return filling, sparse
 
 
+def _paired(stencil: Stencil, source: Operand, out: Operand, **settings: int) -> list[Config]:
+    """In NCHW a fused kernel halves its loads, and the work that it does on each, with lanes of two columns."""
+    is_plain = stencil.columns.down == stencil.columns.up == 1 and out.dtype != torch.float64
+    if not (is_plain and has_pairs(source, COLUMNS) and has_pairs(out, COLUMNS) and out.shape[0] * out.shape[3] > 128):
+        return []
+    tile = {"kernel": "sliding", "columns": 2, "lanes": WIDE_THREADS, "channels": 1, **settings}
+    return [Config(tile, WIDE_THREADS // 32, num_stages=1)]
+
+
 def most_strips(stencil: Stencil, rows: int, is_wide: bool) -> int:
     """Tall maps in a small batch are cut into strips of rows. Each reads its neighbours' edge rows again."""
     return max(1, rows // (max(14, 4 * stencil.rows.size) if is_wide else 32))
+
+
+def _with_fusion(held: Callable[[Stencil, int], int], problem: Correlation | BothGradients, columns: int) -> int:
+    return held(problem.stencil, columns) + problem.fusion.registers
 
 
 def correlation_candidates(problem: Correlation) -> list[Config]:
@@ -109,10 +144,12 @@ def correlation_candidates(problem: Correlation) -> list[Config]:
     filling, sparse = list[Config](), list[Config]()
     all_lanes: tuple[int, ...]
     if problem.channels_last:
-        filling, sparse = _wide(stencil, problem.source, problem.out, problem.card, unroll=1)
+        held = partial(_with_fusion, held_forward, problem)
+        filling, sparse = _wide(stencil, problem.source, problem.out, problem.card, held, unroll=1)
         block_channels, all_lanes = 32, (4, 8, 16)
         rule = 16 if 9 < taps <= 25 else 8, span if taps <= 9 else 1
     else:
+        filling = _paired(stencil, problem.source, problem.out, unroll=1) if problem.fusion.registers else []
         block_channels, all_lanes = 1, (128, 256, 512)
         if columns > 32 and dtype == torch.float32:
             rule = 512, 1 if taps <= 9 else span
@@ -122,6 +159,8 @@ def correlation_candidates(problem: Correlation) -> list[Config]:
     if (stencil.columns.up > 1 and taps > 9) or dtype == torch.float64:
         rule, all_lanes = (all_lanes[0], rule[1]), all_lanes[:1]
     tiles = [rule, *((lanes, unroll) for lanes in all_lanes for unroll in (1, span))]
+    if problem.fusion.registers:
+        tiles = [(lanes, 1) for lanes in reversed(all_lanes[: 2 if taps <= 9 else 1])]
     return [*filling, *(_narrow(lanes, block_channels, problem.out, unroll=unroll) for lanes, unroll in tiles), *sparse]
 
 
@@ -133,7 +172,8 @@ def filter_candidates(problem: FilterGradient) -> list[Config]:
     is_3x3, count = stencil.taps <= 9, problem.card.multiprocessors
     wide = []
     if problem.channels_last:
-        wide = [_wide(stencil, problem.x, problem.grad, problem.card, programs=each * count) for each in (16, 4)]
+        held = partial(held_forward, stencil)
+        wide = [_wide(stencil, problem.x, problem.grad, problem.card, held, programs=each * count) for each in (16, 4)]
         block_channels, tiles = 32, [(8, 4), (4, 4), *([(16, 4), (4, 1)] if is_3x3 else [])]
         is_long = is_3x3 and dtype.itemsize == 2 and (channels % 8 == 0 or stencil.rows.down > 1)
         rule = (16 if is_long else 8 if stencil.taps <= 25 else 4), 4, 16 if is_3x3 and not is_long else 4
@@ -153,3 +193,15 @@ def filter_candidates(problem: FilterGradient) -> list[Config]:
         *narrow,
         *(tile for _, sparse in wide[:1] for tile in sparse),
     ]
+
+
+def both_gradients_candidates(problem: BothGradients) -> list[Config]:
+    stencil, x, count = problem.stencil, problem.x, problem.card.multiprocessors
+    block_channels, sparse = 1, list[Config]()
+    filling = [tile for each in (16, 4) for tile in _paired(stencil, problem.grad, x, programs=each * count)]
+    if is_channels_last(x.shape, x.strides):
+        held = partial(_with_fusion, lambda *lane: held_backward(*lane) + BACKWARD_SPARE, problem)
+        wide = [_wide(stencil, problem.grad, x, problem.card, held, programs=each * count) for each in (16, 4)]
+        block_channels, filling, sparse = 32, [tile for tiles, _ in wide for tile in tiles], wide[0][1]
+    narrow = [_narrow(WIDE_THREADS // block_channels, block_channels, x, programs=each * count) for each in (16, 4)]
+    return [*filling, *narrow, *sparse]

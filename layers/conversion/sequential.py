@@ -1,0 +1,31 @@
+"""`Sequential`."""
+
+import torch
+from torch import nn
+
+from tilegrad.layers.conversion.fusing import SEQUENTIAL_FORWARDS, call_in_turn, may_fuse
+
+
+class Sequential(nn.Sequential):
+    """A drop-in `nn.Sequential` that fuses batch norms with their activations and with depthwise convolutions.
+
+    It reads through the Sequentials inside it. On each call it fuses only what gains, and what nothing else is
+    watching: a layer with a hook is called as usual.
+
+    Example:
+        >>> block = Sequential(nn.BatchNorm2d(8), nn.ReLU6(), nn.Conv2d(8, 8, 3, groups=8), nn.BatchNorm2d(8))
+        >>> block(torch.rand(2, 8, 5, 5)).shape
+        torch.Size([2, 8, 3, 3])
+    """
+
+    # TorchScript would hold the result to an annotation, and the last layer may return anything.
+    def forward(self, input: torch.Tensor):  # type: ignore[no-untyped-def]
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if may_fuse(input):
+                return call_in_turn(self, input)
+        for module in self:
+            input = module(input)
+        return input
+
+
+SEQUENTIAL_FORWARDS.add(Sequential.forward)

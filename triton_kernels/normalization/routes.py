@@ -1,0 +1,40 @@
+"""What "auto" expects a run's kernels to save. A tuning table overrides it.
+
+The basis is an estimate: the norm's kernels are within 1.2x of the memory floor, and a run with a convolution is
+judged as a whole. The sizes of the gains decide only when a converted model steps aside.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from tilegrad.triton_kernels.layout import Layout
+from tilegrad.triton_kernels.normalization.run import Norm, NormRun
+
+BYTES_PER_US = 3e6  # of an H100
+# What PyTorch's norm takes beyond the memory floor, as a part of it. ATen's kernels, which take bfloat16, were timed at
+# over twice the floor. cuDNN's take the other dtypes, and get the benefit of the doubt.
+ATEN_EXCESS, CUDNN_EXCESS = 1.0, 0.1
+
+
+def _passes_saved(norm: Norm | None, dtype: torch.dtype, is_backward: bool, is_fused: bool) -> float:
+    """PyTorch makes 3 passes forward and 5 backward for a norm, and 2 and 3 more for its activation."""
+    if norm is None:
+        return 0
+    own = (5 if norm.uses_batch else 3) if is_backward else (3 if norm.uses_batch else 2)
+    excess = ATEN_EXCESS if dtype == torch.bfloat16 else CUDNN_EXCESS
+    return own * excess + (3 if is_backward else 2) * (norm.activation is not None) + is_fused
+
+
+def expected_gain(run: NormRun, x: Layout, out: Layout, is_backward: bool) -> float:
+    """In microseconds."""
+    if x.dtype == torch.float64:
+        return 0
+    pairs = (run.before, x), (run.after, out)
+    elements = sum(
+        _passes_saved(norm, x.dtype, is_backward, run.geometry is not None) * math.prod(maps.shape)
+        for norm, maps in pairs
+    )
+    return elements * x.dtype.itemsize / BYTES_PER_US
