@@ -44,14 +44,18 @@ def _floor(subject: OperatorSubject, data: list[list[Tensor]]) -> Callable[[], o
         return None
     first, *others = [functools.partial(part.plan.run if part.plan else part.run, part.operands) for part in parts]
 
+    shapes = [grad.shape for run in others for grad in present(run())]
+    order = sorted(range(len(shapes)), key=lambda index: [it.shape for it in data[0]].index(shapes[index]))
+
     class Bare(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *inputs: Tensor) -> Any:
-            return first()
+            return first()[0]
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> Any:
-            return tuple([grad for run in others for grad in present(run())])
+            found = [grad for run in others for grad in present(run())]
+            return tuple([found[index] for index in order])
 
     if subject.case.phase == "forward":
         return first

@@ -48,7 +48,9 @@ class Unit(nn.Module):
 
 def networks(channels: int, side: int) -> tuple[nn.Module, nn.Module]:
     """The same network twice: with tilegrad, and without."""
-    stem = [nn.Conv2d(1, channels, 3, stride=2, padding=1), nn.GELU()]
+    depthwise = nn.Conv2d(channels, channels, 3, stride=2, padding=1, groups=channels, bias=False)
+    run = [nn.BatchNorm2d(channels), nn.SiLU(), depthwise, nn.BatchNorm2d(channels), nn.GELU()]  # These five fuse.
+    stem = [nn.Conv2d(1, channels, 3, padding=1, bias=False), *run]
     units = [Unit(channels, 3), Unit(channels, 9), Unit(channels, 3, dilation=2)]
     head = [nn.AvgPool2d(side // 8), nn.Flatten(), nn.Linear(channels * 16, 10)]
     plain = nn.Sequential(*stem, *units, *head).to(DEVICE, memory_format=torch.channels_last)
@@ -83,7 +85,7 @@ def train(model: nn.Module, batches: Iterable[Batch], autocast: bool = False) ->
 
 @torch.no_grad()
 def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
-    return (model(images).argmax(1) == labels).float().mean().item()
+    return (model.eval()(images).argmax(1) == labels).float().mean().item()
 
 
 def train_through_kernels(steps: int) -> None:

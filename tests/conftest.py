@@ -24,6 +24,7 @@ from support import ON_STAND_IN, failure_of  # noqa: E402
 
 from tilegrad.harness.comparison import without_tf32  # noqa: E402
 from tilegrad.layers import backend  # noqa: E402
+from tilegrad.layers.conversion import run_offer  # noqa: E402
 from tilegrad.layers.core.savings import Savings  # noqa: E402
 from tilegrad.triton_kernels.cards import H100, StandIn  # noqa: E402
 from tilegrad.triton_kernels.compat import INTERPRETING, record_launches  # noqa: E402
@@ -81,6 +82,7 @@ def as_if_on_gpu():
 def any_size_gains(as_if_on_gpu, monkeypatch):
     """And makes it take the host's time for free, so that small tensors go where large ones would."""
     monkeypatch.setattr(Savings, "exceed", lambda savings, *_: savings.has_kernels())
+    monkeypatch.setattr(run_offer, "MIN_ELEMENTS", 1)
 
 
 @pytest.fixture(params=PAIRS)

@@ -88,6 +88,7 @@ def _change_class(layer: nn.Module, kind: Any) -> None:
 def _restore_class(layer: nn.Module) -> None:
     if is_converted(layer):
         del vars(layer)["converted"], vars(layer)["may_step_aside"]
+        vars(layer).pop("too_small", None)
         if type(layer) is _replacement(_stock_class(layer)):  # A wrapper may have made a subclass of it since.
             _change_class(layer, _stock_class(layer))
 

@@ -18,8 +18,8 @@ from tilegrad.layers.conversion.converting import (
     is_of_a_known_kind,
     why_left_alone,
 )
-from tilegrad.layers.conversion.fusing import Fused
 from tilegrad.layers.conversion.members import NORM_RANKS
+from tilegrad.layers.conversion.run_offer import Fused
 from tilegrad.layers.convolution.ops import CONVOLUTION, parts_of
 from tilegrad.layers.core import routing
 from tilegrad.layers.core.compat import Onlooker

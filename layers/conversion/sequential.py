@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from tilegrad.layers.conversion.fusing import SEQUENTIAL_FORWARDS, call_in_turn, may_fuse
+from tilegrad.layers.conversion.fusing import SEQUENTIAL_FORWARDS, call_in_turn, is_eager_tensor, may_fuse
+from tilegrad.layers.core.routing import is_host_free
 
 
 class Sequential(nn.Sequential):
@@ -18,11 +19,16 @@ class Sequential(nn.Sequential):
         torch.Size([2, 8, 3, 3])
     """
 
+    too_small = None  # the last shape of input that gave no map large enough, which is not looked into again
+
     # TorchScript would hold the result to an annotation, and the last layer may return anything.
     def forward(self, input: torch.Tensor):  # type: ignore[no-untyped-def]
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if may_fuse(input):
-                return call_in_turn(self, input)
+            if is_eager_tensor(input) and (input.shape != self.too_small or is_host_free(input)) and may_fuse(input):
+                out, has_offered = call_in_turn(self, input)
+                if not has_offered:
+                    vars(self)["too_small"] = input.shape
+                return out
         for module in self:
             input = module(input)
         return input

@@ -6,7 +6,8 @@ from torch.compiler import is_dynamo_compiling
 from torchvision.models import shufflenetv2
 from torchvision.models.shufflenetv2 import channel_shuffle
 
-from tilegrad.layers.core.entrance import Offer, Way
+from tilegrad.layers.core.compat import PLAIN_TYPES
+from tilegrad.layers.core.entrance import Offer, Reminder, Way
 from tilegrad.layers.core.savings import HostCost
 from tilegrad.layers.shuffle.functions import weave_way
 from tilegrad.layers.shuffle.modules import weigh
@@ -21,6 +22,7 @@ def _stock_way(kept: Tensor, changed: Tensor) -> Way:
 
 
 _offer = Offer(_stock_way, weigh, HostCost(2, 13))
+_reminder = Reminder()  # One serves all, since the units of a stage are alike.
 
 
 class InvertedResidual(shufflenetv2.InvertedResidual):
@@ -35,8 +37,8 @@ class InvertedResidual(shufflenetv2.InvertedResidual):
             kept = self.branch1(x)
         changed = self.branch2(x)
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if self.converted and not is_dynamo_compiling():
-                results = _offer.take(self.may_step_aside, (), kept, changed)
+            if self.converted and not is_dynamo_compiling() and type(kept) in PLAIN_TYPES:
+                results = _offer.take_with(_reminder, self.may_step_aside, (), kept, changed)
                 if results is not None:
                     return results[0]
         return channel_shuffle(torch.cat((kept, changed), dim=1), 2)

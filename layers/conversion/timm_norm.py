@@ -5,7 +5,7 @@ from timm import layers
 from torch import Tensor
 
 from tilegrad.layers.conversion import members
-from tilegrad.layers.conversion.fusing import fused_norm, may_fuse, unfused
+from tilegrad.layers.conversion.fusing import block_may_fuse, fused_norm, unfused
 
 
 class BatchNormAct2d(layers.BatchNormAct2d):
@@ -13,7 +13,7 @@ class BatchNormAct2d(layers.BatchNormAct2d):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if may_fuse(x):
+            if block_may_fuse(x):
                 out = fused_norm(self, members.own_activation(self), x)
                 if out is not None:
                     return out

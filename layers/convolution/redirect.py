@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from tilegrad.layers.convolution.functions import computed_in, context, convolution_way
 from tilegrad.layers.convolution.ops import savings_of
 from tilegrad.layers.core import compat, routing
-from tilegrad.layers.core.entrance import Offer, Way
+from tilegrad.layers.core.entrance import Offer, Reminder, Way
 from tilegrad.layers.core.routing import Route
 from tilegrad.layers.core.savings import HostCost, Savings
 from tilegrad.triton_kernels.convolution.geometry import Geometry
@@ -47,16 +47,18 @@ def _weigh(route: Route, geometry: Geometry, x: Tensor, weight: Tensor, bias: Te
 _offer = Offer(stock_way, _weigh, HostCost(4, 31), context)
 
 
-def _converted(layer: Any, may_step_aside: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _converted(
+    layer: Any, may_step_aside: bool, reminder: Reminder, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
     padding = layer.padding
     if layer.padding_mode != "zeros":
         x, padding = F.pad(x, compat.explicit_padding(layer), mode=layer.padding_mode), (0, 0)
     settings = layer.stride, padding, layer.dilation, layer.groups
-    if compat.is_plain_type(x):
+    if type(x) in compat.PLAIN_TYPES:
         is_one_image = x.dim() == 3
         batch = x.unsqueeze(0) if is_one_image else x
         if not is_dynamo_compiling():
-            results = _offer.take(may_step_aside, settings, batch, weight, bias)
+            results = _offer.take_with(reminder, may_step_aside, settings, batch, weight, bias)
         elif compat.is_exporting() or not routing.may_run_kernels(routing.state.route.backend, x.device):
             results = None
         else:
@@ -84,7 +86,7 @@ def rebuild(make: Any, arguments: tuple[Any, ...], may_step_aside: bool) -> nn.C
 
 
 def redirect(layer: nn.Conv2d, may_step_aside: bool) -> None:
-    partials = functools.partial(_converted, layer, may_step_aside), functools.partial(_reduce, layer)
+    partials = functools.partial(_converted, layer, may_step_aside, Reminder()), functools.partial(_reduce, layer)
     vars(layer).update(zip(_ATTRIBUTES, partials, strict=True))
 
 

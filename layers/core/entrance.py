@@ -13,7 +13,7 @@ from tilegrad.layers.core.decision import NOT_FASTER, Results, Run, notify, obse
 from tilegrad.layers.core.operator import Operator, plain_signature
 from tilegrad.layers.core.routing import Route
 from tilegrad.layers.core.savings import HostCost, Savings
-from tilegrad.triton_kernels.launch import Needs, Signature, device_of
+from tilegrad.triton_kernels.launch import Needs, Signature, device_of, on_clear
 
 
 class Way(NamedTuple):
@@ -78,18 +78,28 @@ class _Terms(NamedTuple):
     reason: str = ""  # for stepping aside
 
 
+class Reminder:
+    """The last call on which a layer stepped aside. It notes less than a look-up does, since that is always right."""
+
+    epoch = 0  # of the tuning tables
+    mark: Any = None
+
+
+on_clear(lambda: setattr(Reminder, "epoch", Reminder.epoch + 1))
+
+
 class Offer(Entrance):
     """A converted layer's entrance. It gives None where the layer is to call PyTorch as if it were untouched.
 
     So PyTorch itself raises on a bad argument, and takes proxies and subclasses. `weigh(route, attrs, *operands)` gives
-    the `Savings`.
+    the `Savings`. The cost may be a function of the attrs.
     """
 
     def __init__(
         self,
         check: Callable[..., Way],
         weigh: Callable[..., Savings],
-        cost: HostCost,
+        cost: HostCost | Callable[[Any], HostCost],
         context: Callable[[], Hashable] | None = None,
     ) -> None:
         super().__init__(check, context)
@@ -111,7 +121,8 @@ class Offer(Entrance):
             return _Terms(run, reason=reason)
         savings = self.weigh(route, way.attrs, *operands)
         reason = "kernels would save less time than the layer costs" if savings.has_kernels() else NOT_FASTER
-        return _Terms(run, savings.exceed(self.cost, operands, torch.is_grad_enabled()), savings.has_kernels(), reason)
+        cost = self.cost(way.attrs) if callable(self.cost) else self.cost
+        return _Terms(run, savings.exceed(cost, operands, torch.is_grad_enabled()), savings.has_kernels(), reason)
 
     def take(self, may_step_aside: bool, settings: tuple[Any, ...], *operands: Any) -> Results | None:
         key, terms = self._find(route := routing.current(), settings, operands)
@@ -129,3 +140,29 @@ class Offer(Entrance):
         if observers:
             notify(SteppedAside(reason))
         return None
+
+    def take_with(
+        self, reminder: Reminder, may_step_aside: bool, settings: tuple[Any, ...], *operands: Any
+    ) -> Results | None:
+        """`take` for two or more operands. It steps aside again in a third of the time."""
+        x, other = operands[:2]
+        context = may_step_aside, torch.is_grad_enabled(), compat.is_any_autocast_enabled(), routing.current()
+        try:
+            mark = (
+                x.shape,
+                x.stride(),
+                x.dtype,
+                x.is_cuda,
+                x.requires_grad,
+                other.requires_grad,
+                context,
+                Reminder.epoch,
+            )
+        except (RuntimeError, AttributeError):  # sparse, nested, or no tensor
+            return None
+        if mark == reminder.mark and not observers and not routing.is_host_free(x):
+            return None
+        results = self.take(may_step_aside, settings, *operands)
+        if results is None and may_step_aside and compat.are_plain(operands):
+            reminder.mark = mark
+        return results

@@ -136,10 +136,11 @@ class Operator:
         return self.formula(attrs, needs, *operands)
 
 
-def wanted(ctx: Any) -> Needs:
+def wanted(ctx: Any, costly: int | None = None) -> Needs:
     """Which operands need a gradient. `needs_input_grad` says yes even to those that `autograd.grad` leaves out.
 
     Asking about a leaf that is wanted costs a C++ exception, so for small tensors "auto" sooner computes a spare one.
+    So it does for all but the first few operands, if only those are `costly`.
     """
     needs = ctx.needs_input_grad[1:]
     if is_dynamo_compiling() or needs.count(True) < 2 or compat.engine_wants_all():
@@ -147,7 +148,8 @@ def wanted(ctx: Any) -> Needs:
     if ctx.is_small and not torch.is_grad_enabled():
         return needs
     nodes = iter([node for node, _ in ctx.next_functions if node is not None])
-    return tuple([need and compat.engine_wants(next(nodes)) for need in needs])
+    asked = needs[:costly]
+    return (*[need and compat.engine_wants(next(nodes)) for need in asked], *needs[len(asked) :])
 
 
 def as_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -110,6 +110,11 @@ def is_capturing() -> bool:
     return host.stand_in is None and torch.cuda.is_current_stream_capturing()
 
 
+def is_host_free(x: torch.Tensor) -> bool:
+    """Forced kernels and CUDA graphs do not care for the host's time."""
+    return current().backend == "triton" or ((x.is_cuda or host.stand_in is not None) and is_capturing())
+
+
 _troubles: list[str] = []
 
 

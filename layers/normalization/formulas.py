@@ -64,9 +64,7 @@ def _norm_again(norm: Norm, saved: tuple[Any, Any, Tensor], x: Tensor) -> Tensor
 def gradients(route: Route, run: NormRun, needs: Variables, grad: Tensor, *saved: Any) -> Variables:
     """By autograd, on the run computed anew. Without aliases, an operand made from another would count twice."""
     given, kept, dresidual = Variables(*saved[:8]), Outputs(None, *saved[8:]), None
-    if (
-        run.after and run.after.activation == "relu" and given.residual is not None
-    ):  # The output was saved in its place.
+    if run.after and run.after.keeps_output:
         grad = through_activation(grad, given.residual, "relu")
         dresidual, needs = grad if needs.residual else None, needs._replace(residual=False)
         run, given = run._replace(after=run.after._replace(activation=None)), given._replace(residual=None)

@@ -82,8 +82,11 @@ def way_of(run: NormRun, operands: Sequence[Any]) -> Way:
     return Way(RUN, run, outputs_needed(run, operands[:8]))
 
 
-def lone_norm_way(*arguments: Any) -> Way:
-    """From a run's operands and the norm's settings."""
+def lone_norm_way(*arguments: Any, is_residual_saved: bool = False) -> Way:
+    """From a run's operands and the norm's settings.
+
+    A ReLU's output will be saved by the next layer anyway. So it is kept, unless the residual is known to be saved too.
+    """
     given, _, tensors = split_operands(arguments)
     x, residual = given.x, given.residual
     check_floats("x", x)
@@ -94,6 +97,7 @@ def lone_norm_way(*arguments: Any) -> Way:
         check_beside("residual", residual, "x", x)
         if residual.shape != x.shape:
             raise ValueError(f"residual must have the shape of x, {tuple(x.shape)}, got {tuple(residual.shape)}")
+        norm = norm._replace(keeps_output=norm.activation == "relu" and not is_residual_saved)
     return way_of(NormRun(None, None, norm), arguments)
 
 
@@ -153,7 +157,7 @@ def _with_convolution_way(*arguments: Any) -> Way:
         given, tensors, _ = split_operands(operands)
         if routing.state.route.backend == "triton" and given.conv_weight.shape[1] == 1:
             check_limits(way.attrs, tuple(given.conv_weight.shape))  # before the norm moves its statistics
-        conv_operands = _lone_norm((*norm,), *join_operands(given.x, after=tensors))[0], *given[2:4]
+        conv_operands = _lone_norm(norm[:4], *join_operands(given.x, after=tensors))[0], *given[2:4]
         return way.adapt(*conv_operands) if way.adapt else conv_operands
 
     return way._replace(adapt=adapt)

@@ -31,9 +31,10 @@ def _copies(run: NormRun, given: Variables, grad: Layout | None = None) -> dict[
 
 
 def _kept(run: NormRun, given: Variables, outputs: Outputs) -> tuple[Any, ...]:
-    """What the backward pass gets. To find a ReLU's zeros its output serves, which the next layer saves anyway."""
-    activation = run.after.activation if run.after and given.residual is not None else None
-    gate = outputs.out if activation == "relu" else given.residual if activation else None
+    """What the backward pass gets."""
+    gate = None
+    if run.after and run.after.activation:
+        gate = outputs.out if run.after.keeps_output else given.residual
     return given.x, gate, *given[2:], *outputs[1:]
 
 
@@ -60,7 +61,7 @@ class BatchNormRun(Operator):
         ctx.save_for_backward(*_kept(ctx.attrs, Variables(*operands[:8]), Outputs(*results)))
 
     def backward(self, ctx: Any, grad: Tensor, *_: None) -> Results:
-        run, needs = ctx.attrs, Variables(*wanted(ctx)[:8])
+        run, needs = ctx.attrs, Variables(*wanted(ctx, None if torch.is_grad_enabled() else 2)[:8])
         passes_on = needs.residual and run.after.activation is None
         if passes_on:
             needs = needs._replace(residual=False)

@@ -63,7 +63,7 @@ def backward(run: NormRun, needs: Variables, grad: Tensor, *saved: Any) -> Varia
     reaches_convolution = run.geometry is not None and any(needs[:6])
     if norm := run.after:
         x, z = given.x if kept.middle is None else kept.middle, given.residual
-        if norm.activation and (z is None or norm.activation != "relu"):
+        if norm.activation and not norm.keeps_output:
             z = _normalized(x, kept.after_table) if z is None else _normalized(x, kept.after_table).add_(z)
         dz = through_activation(grad, z, norm.activation)
         its_needs = reaches_convolution or needs.x, needs.after_weight, needs.after_bias

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor, init_device_mesh
 
-from tilegrad.layers import backend
+from tilegrad.layers import backend, convert
 from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels.compat import record_launches
 
@@ -35,6 +35,28 @@ def check_wrappers(name, mesh, x):
         got = [parameter.grad for parameter in model.parameters()]
         torch.testing.assert_close([grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in got], want)
         assert launches
+
+
+def check_fused_norms(mesh, x):
+    """Each rank has statistics of its own. DDP copies those of the first to the others before a step."""
+    torch.manual_seed(0)
+    block = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), nn.SiLU())
+    stock = nn.Sequential(nn.Conv2d(4, 4, 1), block).double()
+
+    def shard_each(model):
+        fully_shard(model[1], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    for wrap in (nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh), shard_each):
+        outcomes = []
+        with record_launches() as launches, backend("triton"):
+            for model in (wrap(convert(copy.deepcopy(stock))), wrap(copy.deepcopy(stock))):
+                for _ in range(2):
+                    loss_of(model(x.double().chunk(2)[dist.get_rank()])).backward()
+                grads = [getattr(it.grad, "full_tensor", it.grad.clone)() for it in model.parameters()]
+                outcomes.append((grads, list(model.buffers())))
+        torch.testing.assert_close(*outcomes)
+        assert launches.count("sliding_backward_kernel") == 2
 
 
 def check_dtensors(name, mesh, x):
@@ -63,6 +85,7 @@ def work(rank, store):
         needs_flip = name == "Slice" and torch.__version__ < "2.14"  # DTensor has none in torch 2.11.
         if not name.startswith("Conv2d,") and not needs_flip:
             check_dtensors(name, mesh, x)
+    check_fused_norms(mesh, x)
     six, two = (distribute_tensor(torch.tensor([value]), mesh, [Replicate()]) for value in (6.0, 2.0))
     assert TF.divide(six, two).full_tensor().tolist() == [3]
     dist.destroy_process_group()

@@ -4,6 +4,7 @@ import dataclasses
 
 from tilegrad.harness import CATALOGUE, Array, Case, check_case
 from tilegrad.harness.entries.convolution import depthwise_case
+from tilegrad.harness.entries.normalization import norm_case
 
 NHWC = (0, 2, 3, 1)
 
@@ -24,6 +25,14 @@ def division(x, y, dtype="float32", far=False):
     return "divide", Case((Array(x, dtype, far=far), Array(y, dtype, seed=1)), {"axis": -1, "rounding_mode": None})
 
 
+def norm(shape, dtype="bfloat16", order=None, side=0, x=None, residual=False, **options):
+    """With a depthwise convolution, if its filter has a `side`. `x` has further fields of the input."""
+    case = norm_case(shape, dtype, order, side, **options)
+    first = dataclasses.replace(case.inputs[0], **x or {})
+    inputs = first, *case.inputs[1:5], *([Array(shape, dtype, order, seed=7)] if residual else case.inputs[5:])
+    return "batch_norm_act_conv2d" if side else "batch_norm_act", dataclasses.replace(case, inputs=inputs)
+
+
 def shuffle(dtype="float16", **layout):
     return "channel_shuffle", Case((Array((3, 6, 11, 13), dtype, **layout),), {"groups": 2})
 
@@ -42,5 +51,6 @@ FAR = {
     "sliding_filter_kernel": convolution((3, 2, 4, 5), (3, 3), x={"far": True}),
     "banded_filter_kernel": convolution((4, 3, 2, 5), (9, 9), x={"far": True}),
     "direct_kernel": convolution((3, 3, 4, 2), (2, 2), x={"far": True}, dilation=2),
+    "moments_kernel": norm((2, 3, 5), x={"far": True}),
     "gemm_filter_kernel": grouped("float16", far=True),
 }

@@ -11,11 +11,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from tilegrad.harness.comparison import without_tf32
 from tilegrad.harness.entry import as_tuple
 from tilegrad.harness.offline import compiling_for
-from tilegrad.layers import backend
+from tilegrad.layers import Sequential, backend
 from tilegrad.layers import functional as TF
 from tilegrad.layers.core.decision import observe
 from tilegrad.triton_kernels.cards import CARDS
@@ -49,6 +50,22 @@ def depthwise(channels, side, size, dtype=BF16, last=False, batch=32, bias=True,
 def grouped(groups, dtype=BF16, last=False):
     x = empty(32, 128, 14, 14, dtype=dtype, last=last)
     TF.conv2d_grad_filter(x, grad=x, filter_shape=(128, 128 // groups, 3, 3), padding=1, groups=groups)
+
+
+def norm(*shape, dtype=BF16, last=True, activation="relu6", residual=False):
+    def function(x, weight, bias, residual=None):
+        return TF.batch_norm_act(x, None, None, weight, bias, True, activation=activation, residual=residual)
+
+    maps = [empty(*shape, dtype=dtype, last=last) for _ in range(1 + residual)]
+    step(function, maps[0], empty(shape[1], dtype=FP32), empty(shape[1], dtype=FP32), *maps[1:])
+
+
+def run(channels, side, size, stride=1, dtype=BF16, last=True, activation=nn.ReLU6):
+    """On the CPU, since meta tensors lose channels_last. Their pages are never touched."""
+    convolution = nn.Conv2d(channels, channels, size, stride, size // 2, groups=channels, bias=False)
+    model = Sequential(nn.BatchNorm2d(channels), activation(), convolution, nn.BatchNorm2d(channels), activation())
+    x = empty(128, channels, side, side, dtype=dtype, last=last, device="cpu")
+    step(lambda x, *_: model(x), x, *model.to(dtype).parameters())
 
 
 FOCUS = [np.s_[..., row::2, column::2] for row in (0, 1) for column in (0, 1)]
@@ -141,6 +158,39 @@ def test_kernels_compile_fit_and_are_exact(name, capability):
             assert kernel.widest_access("ld") == kernel.widest_access("st") == 16
 
 
+NORMS = {
+    "144 channels": lambda: norm(128, 144, 56, 56),
+    "58 channels": lambda: norm(256, 58, 28, 28, dtype=FP16, activation="gelu"),
+    "a residual": lambda: norm(128, 256, 56, 56, activation="relu", residual=True),
+    "planes": lambda: norm(128, 144, 56, 56, dtype=FP32, last=False, activation="silu"),
+    "small planes": lambda: norm(128, 960, 7, 7, last=False, activation="hardswish"),
+    "2^31 elements": lambda: norm(5000, 144, 56, 56),
+}
+RUNS = {
+    "3x3": lambda: run(144, 56, 3),
+    "3x3, stride 2": lambda: run(96, 112, 3, 2, FP16),
+    "3x3, 7 wide": lambda: run(960, 7, 3, activation=nn.Hardswish),
+    "5x5": lambda: run(240, 28, 5, activation=nn.SiLU),
+    "5x5, stride 2": lambda: run(144, 56, 5, 2, activation=nn.SiLU),
+    "planar": lambda: run(144, 56, 3, last=False),
+    "planar, stride 2": lambda: run(96, 56, 3, 2, FP32, last=False),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"), [*itertools.product(NORMS | RUNS, [90]), *zip(NORMS | RUNS, itertools.cycle([80, 89, 100]))]
+)
+def test_the_norms_kernels_do_not_spill_and_move_16_bytes_at_a_time(name, capability):
+    kernels = compiled_by((NORMS | RUNS)[name], capability)
+    assert ("sliding_backward_kernel" in [kernel.name for kernel in kernels]) == (name in RUNS)
+    for kernel in kernels:
+        assert kernel.registers_and_stack()[1] == 0, f"{kernel.name} spills"
+        assert not re.search(r"\b(atom|red)\.global", kernel.ptx) and max(kernel.grid[1:]) < 65536
+    walking = [kernel for kernel in kernels if kernel.name.startswith(("moments", "norm"))]
+    assert all(kernel.widest_access("ld") == 16 for kernel in walking)
+    assert [kernel.widest_access("st") for kernel in (walking[1], walking[-1])] == [16, 16]
+
+
 def test_floor_division_keeps_subnormals_in_its_floor_and_quotients():
     ptx = compiled_by(lambda: TF.divide(empty(9, dtype=FP32), 3.0, rounding_mode="floor"))[0].ptx
     assert "div.rn.f32" in ptx and "cvt.rmi.f32.f32" in ptx
@@ -209,6 +259,16 @@ LAYERS = {
     "divide": lambda x, start: TF.divide(x, x.mean((2, 3), keepdim=True)),
     "conv2d": lambda x, start: TF.conv2d(x, x.sum(0)[:, None, :3, :3].clone(), padding=1, groups=24),
     "conv2d, channels_last": lambda x, start: LAYERS["conv2d"](x.contiguous(memory_format=torch.channels_last), start),
+    "batch_norm_act": lambda x, start: TF.batch_norm_act(x, None, None, training=True, activation="relu"),
+    "batch_norm_act_conv2d, channels_last": lambda x, start: TF.batch_norm_act_conv2d(
+        x.contiguous(memory_format=torch.channels_last),
+        None,
+        None,
+        training=True,
+        conv_weight=x.sum(0)[:, None, :3, :3].clone(),
+        padding=1,
+        groups=24,
+    ),
     "conv2d, large": lambda x, start: TF.conv2d(x, x.sum(0)[:, None, :8, :8].clone(), padding=4, groups=24),
 }
 

@@ -1,21 +1,23 @@
 """The values that compiled kernels compute, and the memory that they touch, in the emulator."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import pytest
 import torch
-from kernel_cases import FAR, NHWC, check, convolution, division, grouped, shuffle
+from kernel_cases import FAR, NHWC, check, convolution, division, grouped, norm, shuffle
 from support import DEVICE
+from torch import nn
 
 from tilegrad import harness
 from tilegrad.harness import CATALOGUE, Array, Case, emulated
-from tilegrad.layers import backend
+from tilegrad.layers import backend, convert
 from tilegrad.layers import functional as TF
 from tilegrad.layers.core.decision import observe
 from tilegrad.triton_kernels.compat import KERNEL_NAMES
 from tilegrad.triton_kernels.convolution import banded
-from tilegrad.triton_kernels.launch import Plan, clear_caches
+from tilegrad.triton_kernels.launch import Plan, as_if_large, clear_caches
 
 pytestmark = pytest.mark.compiler
 
@@ -55,6 +57,12 @@ CASES = {f"far, {name}": case for name, case in FAR.items()} | {
     "wide lanes, unaligned": wide((2, 16, 5, 8), (3, 3), x={"offset": 1}),
     "wide lanes, with NaN": wide((2, 16, 6, 11), (3, 5), x={"values": "special"}, padding=(0, 2, 3, 0)),
     "wide lanes, padded past the filter": wide((1, 16, 3, 9), (2, 2), padding=(4, 5, 3, 6), dilation=(1, 3)),
+    "norm, 58 channels": norm((3, 58, 13, 15), order=NHWC),
+    "norm, odd channels and pixels": norm((3, 7, 19, 19), "float32", NHWC, x={"values": "distant"}),
+    "norm, small planes": norm((33, 5, 7, 7), "float16", residual=True),
+    "norm, a slice of channels": norm((9, 16, 4, 6), order=NHWC, x={"gap": 1, "offset": 1}, training=False),
+    "norm, five axes": norm((2, 3, 4, 5, 6), "float64", activation="gelu"),
+    "norm, many parts": norm((300, 2, 16, 16), "float32", NHWC),
     "wide lanes, far": wide((2, 16, 3, 7), (3, 3), x={"far": True}),
 }
 
@@ -81,6 +89,13 @@ TUNED = {
     "large filter": convolution((9, 1, 12, 5), (5, 11), "float32"),
     "large filter, staged": convolution((5, 9, 12, 10), (9, 9), "bfloat16", NHWC),
     "dilated": convolution((9, 3, 9, 9), (2, 2), dilation=2),
+    "norm": norm((5, 24, 23, 23), order=NHWC, residual=True),
+    "norm, planar": norm((9, 2, 48, 48), "float32"),
+    "fused 3x3": norm((3, 16, 57, 8), order=NHWC, side=3),
+    "fused 3x3, stride 2": norm((2, 20, 59, 15), "float16", NHWC, 3, stride=2),
+    "fused 5x5, frozen": norm((2, 16, 6, 9), "float32", NHWC, 5, training=False),
+    "fused 3x3, planar": norm((9, 2, 30, 16), side=3),
+    "fused 5x5, planar, stride 2": norm((9, 1, 9, 32), side=5, stride=2),
     "grouped": grouped("float16", NHWC),
     "grouped, planar": grouped("bfloat16"),
     "grouped, float32": grouped("float32", NHWC),
@@ -98,7 +113,7 @@ def test_every_tuning_candidate_is_right(label):
     with emulated(90) if DEVICE == "cpu" else contextlib.nullcontext(), staging_two_images(9 * 12 * 10 * 2):
         with observe(decisions.append):
             ran = check(name, case)
-        for index in range(1, max(len(decision.plan.choices[0].candidates) for decision in decisions)):
+        for index in range(1, max(len(it.candidates) for decision in decisions for it in decision.plan.choices)):
 
             def choose_other(plan, key, candidates, *rest, index=index):
                 distinct = list(dict.fromkeys(candidates))
@@ -107,9 +122,37 @@ def test_every_tuning_candidate_is_right(label):
             clear_caches()
             with mock.patch.object(Plan, "choose", choose_other):
                 check(name, case)
-    assert ("finish_kernel" in ran) == (label != "shuffle") and ("transpose_kernel" in ran) == ("staged" in label)
+    assert bool({"finish_kernel", "corrections_kernel"} & set(ran)) == (label != "shuffle")
+    assert ("transpose_kernel" in ran) == ("staged" in label) and ("sliding_backward_kernel" in ran) == (
+        "fused" in label
+    )
     if "channels_last, " in label:
         assert all(max(decision.plan.launches[0].grid[1:]) > 1 for decision in decisions)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "channels_last"),
+    [
+        ((3, 16, 9, 14), 3, 1, True),
+        ((3, 16, 9, 13), 5, 1, True),
+        ((2, 24, 9, 15), 3, 2, True),
+        ((9, 2, 5, 18), 3, 1, False),
+    ],
+)
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_compiled_convolution_hands_its_moments_to_the_next_norm(shape, size, stride, channels_last, is_large):
+    """In strips too. The bias makes a lane that is wrongly counted stand out."""
+    channels, memory_format = shape[1], torch.channels_last if channels_last else torch.contiguous_format
+    convolution = nn.Conv2d(channels, channels, size, stride, size // 2, groups=channels)
+    nn.init.constant_(convolution.bias, 30)
+    stock = nn.Sequential(nn.BatchNorm2d(channels), nn.SiLU(), convolution, nn.BatchNorm2d(channels, momentum=None))
+    x = torch.randn(shape).repeat(1, 1, 1 if is_large else 8, 1).to(memory_format=memory_format)
+    ours, tiles = convert(copy.deepcopy(stock)), as_if_large() if is_large else contextlib.nullcontext()
+    with emulated(90) as launches, tiles, backend("triton"), torch.no_grad():
+        got = ours(x), ours(x + 1), ours.state_dict()
+    want = stock.double()(x.double()), stock(x.double() + 1), stock.state_dict()
+    torch.testing.assert_close(got, want, check_dtype=False, rtol=1e-4, atol=1e-4)
+    assert [it.name for it in launches].count("moments_kernel") == 2
 
 
 def test_the_landmarks_of_the_default_check_launch_every_kernel():

@@ -101,11 +101,12 @@ def norm_gradient_kernel(
     tile: Tile,
     INDEX: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATE_IS_OUTPUT: tl.constexpr,
 ) -> None:
     """A program takes its share of `grad` back through the activation, and writes whichever it is given of `dz`, the
     sums in `parts`, and `dx`. With batch statistics `dx` needs `corrections` from those sums, and so a second launch.
 
-    With a residual, `gate` is ReLU's output, or for any other activation the residual. `dx` may be `grad`.
+    With a residual and an activation, `gate` is that residual or a ReLU's output. `dx` may be `grad`.
     """
     share = share_of(sizes, tile, INDEX)
     channel, channels = share.channel, share.sizes.channels
@@ -123,7 +124,7 @@ def norm_gradient_kernel(
             value = widen(values[index])
             z = normalized(value, coefficients)
             if gate is not None:
-                z = widen(gates[index]) if ACTIVATION == "relu" else z + widen(gates[index])
+                z = widen(gates[index]) if GATE_IS_OUTPUT else z + widen(gates[index])
             inner = through_activation(widen(grads[index]), z, ACTIVATION)
             if dz is not None:
                 _store(dz, pitches[3], places[index], inner, INDEX)

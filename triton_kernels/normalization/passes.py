@@ -49,7 +49,7 @@ class Passes(NamedTuple):
         """`maps` are grad, x, gate, dz and dx."""
         walk = walk_of(self.layout, [*maps[:3], maps[3] or maps[4]], self.config.kwargs, sums)
         parts = allocate_fields(self.plan, GRADIENT_FIELDS, maps[1], walk.parts) if sums else None
-        scalars = *walk.scalars, self.plan.index_type(), norm.activation
+        scalars = *walk.scalars, self.plan.index_type(), norm.activation, norm.keeps_output
         tensors = *maps, table, corrections, parts
         self.plan.launch(norm_gradient_kernel, (walk.programs,), tensors, scalars, self.config)
         return parts
@@ -58,7 +58,7 @@ class Passes(NamedTuple):
         maps = grad, x, gate, into.residual, None if norm.uses_batch else into.x
         parts = self._gradient_pass(norm, table, maps, sums=into.needs_sums(norm))
         if into.residual:
-            norm, grad, gate = norm._replace(activation=None), into.residual, None
+            norm, grad, gate = norm._replace(activation=None, keeps_output=False), into.residual, None
         if parts:
             self.finish_gradients(norm, table, parts, grad, x, gate, into)
 

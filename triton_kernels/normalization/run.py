@@ -17,6 +17,7 @@ class Norm(NamedTuple):
     momentum: float | None  # None for a cumulative average
     eps: float
     activation: str | None
+    keeps_output: bool = False  # for the backward pass, in place of its residual. That serves only a ReLU.
 
 
 class NormRun(NamedTuple):
