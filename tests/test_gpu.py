@@ -1,6 +1,7 @@
 """What only a GPU can show, and stand-ins for some of it."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import pytest
@@ -8,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from layer_cases import PAIRS, sample, step
 from support import assert_equal, rand
+from torch import nn
 
+from tilegrad import convert
+from tilegrad.harness.comparison import without_tf32
 from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels import launch
 from tilegrad.triton_kernels.cards import H100
@@ -29,6 +33,24 @@ def test_a_shape_first_seen_during_graph_capture_replays_right(name, kernels):
     x.copy_(sample(7, 10))
     graph.replay()
     torch.testing.assert_close(got, step(stock, x), rtol=1e-4, atol=1e-4)
+
+
+@gpu
+def test_a_captured_run_fuses_at_any_size_and_counts_each_replay(launches):
+    """PyTorch itself reads the counter on the host when momentum is None, which no capture allows."""
+    convolution = nn.Conv2d(4, 4, 3, groups=4, bias=False)
+    stock = nn.Sequential(nn.BatchNorm2d(4, momentum=None), nn.SiLU(), convolution, nn.BatchNorm2d(4)).cuda()
+    ours, x, graph = convert(copy.deepcopy(stock)), sample(3, 6), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = step(ours, x)
+    for _ in range(2):
+        x.copy_(sample(3, 6))
+        graph.replay()
+        with without_tf32():
+            torch.testing.assert_close(
+                (got, ours.state_dict()), (step(stock, x), stock.state_dict()), rtol=1e-3, atol=1e-4
+            )
+    assert "sliding_backward_kernel" in launches
 
 
 @gpu
@@ -113,6 +135,9 @@ HUGE = {
     "slice": lambda x, weight: TF.slice(x, [3], [None], [None], [-1]),
     "divide": lambda x, weight: TF.divide(x, weight[:, 0, :1, :1]),
     "sliding": convolve(3, stride=(1, 2)),
+    "frozen norm": lambda x, weight: TF.batch_norm_act_conv2d(
+        x, x.new_zeros(16), x.new_ones(16), activation="silu", conv_weight=weight[..., :3, :3], stride=2, groups=16
+    ),
     "banded": convolve(9),
     "direct and GEMM": convolve(2, dilation=2),
 }

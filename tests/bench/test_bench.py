@@ -29,6 +29,8 @@ SMALL = {
     "divide_grad": "2x3x4x4 --set divisor=4",
     "divide_grad_grad": "2x3x4x4",
     "conv2d": "1x2x3x3 --set filter=2x3 bias=1",
+    "batch_norm_act": "3x2x4x4 --set activation=relu residual=1",
+    "batch_norm_act_conv2d": "2x2x4x4 --set stride=2",
 }
 
 
@@ -145,7 +147,7 @@ def test_a_model_that_does_not_fit_its_input_gets_one_line(tmp_path, capsys):
 
 def test_listing_prints_the_cases_and_runs_nothing(capsys):
     clock = FakeClock()
-    assert cli.main(["run", "--list", "--match", "conv2d.*step"], clock) == 0
+    assert cli.main(["run", "--list", "--match", "^conv2d.*step"], clock) == 0
     lines = capsys.readouterr().out.splitlines()
     assert clock.timed == 0 and all(line.startswith("conv2d") for line in lines)
     assert sum("autocast=1" in line for line in lines) == len(lines) / 2

@@ -11,6 +11,7 @@ from fake_clock import FakeClock
 from support import DEVICE, rand
 
 from tilegrad.bench import cli, tune
+from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import BenchCase, Workload
 from tilegrad.harness import CATALOGUE, check_case
 from tilegrad.harness.entries.convolution import depthwise_case
@@ -77,6 +78,22 @@ def test_tuning_turns_on_a_kernel_that_the_rules_leave_to_pytorch(as_if_on_gpu, 
     launches.clear()
     TF.conv2d(x, weight, padding=(0, 1), groups=2)
     assert launches == ["sliding_kernel"]
+
+
+def test_a_run_is_tuned_stage_by_stage_and_then_left_to_pytorch_if_that_was_faster(as_if_on_gpu, launches):
+    case = BenchCase(Workload("batch_norm_act_conv2d", (2, 2, 4, 4), {}), "float32", "nchw", "step", "function")
+
+    def auto_runs_kernels():
+        launches.clear()
+        subject = subject_of(case, DEVICE)
+        subject.call("auto", subject.new_data())()
+        return bool(launches)
+
+    assert auto_runs_kernels()
+    searches = tune.tune([case], FakeClock(lambda config: 10.0, torch_us=1.0))
+    stages = {"norm_forward", "norm_backward", "norm_conv2d_forward", "norm_conv2d_backward"}
+    assert {it.key.split("/")[0] for it in searches} == stages and not any(it.discarded for it in searches)
+    assert not auto_runs_kernels()
 
 
 def test_configurations_that_are_wrong_or_do_not_fit_are_discarded(monkeypatch):

@@ -17,7 +17,7 @@ def test_explain_gives_each_layers_route_and_changes_nothing(capsys, kernels):
 
     replaced = nn.Conv2d(4, 4, 1, groups=2)
     replaced._conv_forward = lambda x, *_: x
-    stages = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), nn.Dropout(), nn.ChannelShuffle(2)
+    stages = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, groups=4), nn.Dropout(), nn.BatchNorm2d(4), nn.ChannelShuffle(2)
     model, x = convert(nn.Sequential(*stages, Special(2), replaced)).to(DEVICE), rand(2, 4, 4, 4)
     state = copy.deepcopy(model.state_dict())
     explain(model, x)
@@ -46,8 +46,8 @@ def test_explain_leaves_all_random_state_alone():
 @pytest.mark.parametrize(
     ("wrap", "words"),
     [
-        (lambda model: torch.compile(model, backend="eager"), "kernel: forward"),
-        (nn.DataParallel, "kernel: forward"),
+        (lambda model: torch.compile(model, backend="eager"), "kernel: fused"),
+        (nn.DataParallel, "kernel: fused"),
         (torch.jit.script, "TorchScript runs no kernels"),
     ],
 )

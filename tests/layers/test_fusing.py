@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import CHANNELS_LAST, DEVICE, assert_equal, ones, rand, tensor
+from support import CHANNELS_LAST, DEVICE, assert_equal, ones, pretending, rand, tensor
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
@@ -375,6 +375,27 @@ def test_a_runs_output_is_freed_as_soon_as_the_next_layer_is_done(kernels):
     with torch.no_grad():
         layers.Sequential(BN(), Watch(), Watch()).to(DEVICE)(rand(2, 2, 2, 2))
     assert alive == [[], [False]]
+
+
+def test_a_small_input_is_left_to_pytorch_and_a_large_one_after_it_is_fused():
+    model = convert(nn.Sequential(chain(), resnet.BasicBlock(2, 2)).to("meta"))
+
+    def fused_norms(side):
+        with pretending() as launches:
+            model(torch.empty(2, 2, side, side, device="meta", requires_grad=True))
+        return launches.count("table_kernel")
+
+    assert [fused_norms(side) for side in (8, 8, 4096, 8, 4096)] == [0, 0, 4, 0, 4]
+    with backend("triton"):
+        assert fused_norms(8) == 4
+
+
+def test_a_reentrant_checkpoint_is_rerun_under_the_backend_of_its_first_pass(any_size_gains, launches):
+    model, x = twins(chain())[0].float(), rand(2, 2, 4, 4, grad=True)
+    with backend("torch"):
+        out = checkpoint(model, x, use_reentrant=True)
+    out.sum().backward()
+    assert not launches and model(x).requires_grad and launches
 
 
 def test_explain_names_each_run_and_moves_no_statistics(capsys, kernels):
