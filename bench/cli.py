@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from tilegrad.bench import host, measure, models, results, static, suite, text, tune
+from tilegrad.bench import host, measure, models, results, static, suite, text, traffic, tune
 from tilegrad.bench.comparison import compare
 from tilegrad.bench.operators import OPERATIONS
 from tilegrad.bench.subjects import subject_of
@@ -75,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     run.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu times what gains with no kernel")
     commands.add_parser("host", parents=[choice], help="time what Python costs, against PyTorch's own calls")
+    commands.add_parser("traffic", parents=[choice], help="count the bytes that compiled models move")
     commands.add_parser("tune", parents=[choice], help="find and store the best configurations for this GPU")
     report = commands.add_parser("report", parents=[choice], help="check, tune and time as much as a budget allows")
     report.add_argument("--minutes", type=_minutes, default=8, help="default: 8")
@@ -129,6 +130,8 @@ def _cases(options: argparse.Namespace) -> list[BenchCase]:
         raise ValueError("--shape and --set need --op or --model")
     elif not options.suite and options.command == "host":
         cases = suite.for_the_host(options.dtype, layouts)
+    elif not options.suite and options.command == "traffic":
+        cases = suite.for_traffic(options.dtype, layouts)
     elif not options.suite and _is_for_a_cpu(options):
         cases = suite.for_a_cpu(options.dtype, layouts)
     else:
@@ -136,6 +139,8 @@ def _cases(options: argparse.Namespace) -> list[BenchCase]:
         cases = (suite.full if is_full else suite.quick)(options.dtype, layouts)
     if options.command == "host":
         cases = [case for case in cases if case.phase in ("forward", "step")]
+    if options.command == "traffic":
+        cases = [case for case in cases if (case.workload.family, case.phase) == (suite.MODEL, "step")]
     cases = [case for case in cases if re.search(options.match, case.label())]
     if not cases:
         raise ValueError("no case is left by --match, --dtype and --layout")
@@ -220,6 +225,14 @@ def _host(options: argparse.Namespace, clock: GpuClock | None) -> int:
     return 0
 
 
+def _traffic(options: argparse.Namespace, clock: GpuClock | None) -> int:
+    cases = _cases(options)
+    if clock is None:
+        raise ValueError("what Inductor does depends on the card, which needs a GPU, and there is none")
+    print(traffic.table(list(traffic.measure(cases))))
+    return 0
+
+
 def _list(options: argparse.Namespace) -> int:
     cases = _cases(options)
     if options.command == "report":
@@ -254,7 +267,8 @@ def main(argv: Sequence[str] | None = None, clock: GpuClock | None = None) -> in
         if clock is None and (INTERPRETING or not HAS_TRITON):
             raise ValueError("benchmarks need Triton's compiler: install Triton, and do not set TRITON_INTERPRET")
         clock = clock or (GpuClock() if torch.cuda.is_available() else None)
-        return {"run": _run, "tune": _tune, "report": _report, "host": _host}[options.command](options, clock)
+        commands = {"run": _run, "tune": _tune, "report": _report, "host": _host, "traffic": _traffic}
+        return commands[options.command](options, clock)
     except BrokenPipeError:  # as after `--list | head`
         return 0
     except ModuleNotFoundError as error:

@@ -23,6 +23,8 @@ from tilegrad.layers import backend
 from tilegrad.layers.core import compat
 from tilegrad.triton_kernels.launch import clear_caches
 
+GRAPH_WARM_UPS = 2  # The first call compiles, and these record.
+
 Result = TypeVar("Result")
 
 
@@ -91,6 +93,11 @@ def measure(case: BenchCase, clock: GpuClock, with_compile: bool = True) -> Row:
                 calls = [subject.call(variant, data) for data in sets]
                 for call in calls:
                     call()
+                if VARIANTS[variant].has_own_graphs:
+                    for _ in range(GRAPH_WARM_UPS):
+                        calls[0]()
+                    row[f"{variant}_wall_us"] = clock.wall_us(calls, row["auto_device_us"])
+                    continue
                 samples = clock.device_us(calls)
                 median = statistics.median(samples)
                 row[f"{variant}_device_us"] = median

@@ -86,7 +86,7 @@ class Folder:
 
     def has(self, case: BenchCase, with_compile: bool) -> bool:
         row = self.rows.get(case.label().lower(), {})
-        return "error" in row or all(f"{name}_device_us" in row for name in measure.variants_of(case, with_compile))
+        return "error" in row or all(f"{name}_wall_us" in row for name in measure.variants_of(case, with_compile))
 
     def close(self, cases: int) -> bool:
         """Draws the charts and writes the summary. Returns whether all that ran was right."""

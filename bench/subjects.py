@@ -51,6 +51,7 @@ class OperatorSubject:
         self.functions = {
             name: variant.wrap(self._under_autocast(operation.function if variant.is_ours else operation.eager))
             for name, variant in VARIANTS.items()
+            if not variant.is_for_models_only
         }
         self.out_shapes = [out.shape for out in as_tuple(operation.eager(*(it.float() for it in self._inputs("meta"))))]
 
@@ -162,11 +163,11 @@ class ModelSubject:
         return 0
 
     def outputs(self, variant: str, x: Tensor) -> Sequence[Tensor]:
-        return [models.loss_of(self.converted if VARIANTS[variant].is_ours else self.stock, x, self.dtype)]
+        return [models.loss_of(self.converted if VARIANTS[variant].is_converted else self.stock, x, self.dtype)]
 
     def call(self, variant: str, x: Tensor) -> Call:
-        model = self.converted if VARIANTS[variant].is_ours else self.stock
-        forward = self.forwards.setdefault(variant, VARIANTS[variant].wrap(model))
+        model = self.converted if VARIANTS[variant].is_converted else self.stock
+        forward = self.forwards.setdefault(variant, VARIANTS[variant].wrap(model, self.penalty))
         return functools.partial(models.gradients, forward, model, x, self.dtype, self.penalty)
 
     def check(self, variants: Sequence[str]) -> None:
@@ -174,7 +175,7 @@ class ModelSubject:
         timed step is checked by itself, and the model as a whole in float64.
         """
         with collecting() as problems:
-            for variant in variants:
+            for variant in (it for it in variants if not VARIANTS[it].has_own_graphs):
                 with backend(VARIANTS[variant].backend):
                     self.call(variant, self.new_data())()
         for plan, problem in problems.items():

@@ -239,6 +239,10 @@ def for_the_host(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[B
     return [case for case in cases if case.interface == "function" or case.workload.family in ("conv2d", MODEL)]
 
 
+def for_traffic(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[BenchCase]:
+    return list(cases_of([_model("mobilenet_v2", 128)], dtypes or ["float16"], layouts))
+
+
 def for_a_cpu(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[BenchCase]:
     """What changes with no kernel: the double backward of a convolution, and the gradients of slices and divisions."""
     convolutions = [_convolution(*layer, batch=8) for layer in ((144, 28, 3, 3, 1, 1, 0), (384, 14, 7, 7, 1, 1, 1))]

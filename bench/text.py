@@ -18,7 +18,11 @@ def speed_up(row: Row, measure: str = "device_us") -> float:
 
 
 def table(rows: Sequence[Row]) -> str:
-    shown = [variant for variant in VARIANTS if any(f"{variant}_device_us" in row for row in rows)]
+    shown = [
+        variant
+        for variant in VARIANTS
+        if any(f"{variant}_wall_us" in row or f"{variant}_device_us" in row for row in rows)
+    ]
 
     def times(row: Row, measure: str) -> str:
         return " / ".join(

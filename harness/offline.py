@@ -26,7 +26,7 @@ def tensor_bytes(values: Any) -> int:
     return sum(sizes.values())
 
 
-def _touched_bytes(launch: Launch, tensors: tuple[Any, ...]) -> int:
+def touched_bytes(launch: Launch, tensors: tuple[Any, ...]) -> int:
     """Each argument counts once and whole, except that a copy reads no more from a source than it writes."""
     if launch.kernel is not assemble_kernel:
         return sum(map(tensor_bytes, tensors))
@@ -76,7 +76,7 @@ def compiling_for(capability: int) -> Iterator[list[Compiled]]:
     compiled: list[Compiled] = []
 
     def compile_only(launch: Launch, tensors: tuple[Any, ...]) -> None:
-        compiled.append(Compiled(launch.compile(tensors), launch.grid, _touched_bytes(launch, tensors)))
+        compiled.append(Compiled(launch.compile(tensors), launch.grid, touched_bytes(launch, tensors)))
 
     stand_in = StandIn(CARDS[capability], compile_only, as_gpu=True)
     with compat.driver_for(capability, f"sm_{capability}"), standing_in(stand_in):

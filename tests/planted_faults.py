@@ -129,8 +129,8 @@ FAULTS = [
     Fault(
         "zero times NaN",
         CONV + "tap_sums.py",
-        "if tl.sum(totals * 0) == 0:",
-        "if tl.sum(totals * 0) != 1:",
+        "tl.sum(totals * 0) == 0:",
+        "tl.sum(totals * 0) != 1:",
         "conv2d_grad_filter",
         0,
     ),

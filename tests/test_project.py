@@ -66,7 +66,14 @@ def test_imports_run_one_way_and_the_reference_needs_only_numpy():
             ]
             assert all(name[1] in allowed for name in names if name[0] == "tilegrad" and name[1:]), path
             if package == "reference":
-                assert {name[0] for name in names} <= {"numpy", "tilegrad", "typing", "collections", "builtins"}, path
+                assert {name[0] for name in names} <= {
+                    "numpy",
+                    "tilegrad",
+                    "typing",
+                    "collections",
+                    "builtins",
+                    "math",
+                }, path
 
 
 def test_the_top_package_has_its_few_names_and_imports_torch_only_for_them():

@@ -49,6 +49,7 @@ def is_depthwise(layer: Any) -> bool:
         type(layer) in CONVOLUTIONS
         and layer.groups == layer.out_channels > 1
         and layer.padding_mode == "zeros"
+        and redirect.has_stock_padding(layer.padding)
         and is_called_plainly(layer)
         and (redirect.is_redirected(layer) or redirect.has_stock_method(layer))
     )

@@ -55,6 +55,7 @@ def _cost(run: NormRun) -> HostCost:
 
 
 _offer = Offer(_stock_way, savings_of, _cost, context)
+way_for = _offer.way_for
 
 
 class Fused(NamedTuple):

@@ -160,22 +160,39 @@ def savings_of(route: Route, geometry: Geometry, layouts: Sequence[Layout | None
     return Savings(forward, tuple(gradients))
 
 
-def _pack(geometry: Geometry) -> list[int]:
+def pack_geometry(geometry: Geometry) -> list[int]:
     return [*geometry[:-2], int(geometry.channels_last)]
 
 
-def _unpack(numbers: Sequence[Any]) -> Geometry:
+def unpack_geometry(numbers: Sequence[Any]) -> Geometry:
     return Geometry(*numbers[:-1])._replace(channels_last=bool(numbers[-1]))
 
 
-RegisteredOperator(
+def following_layouts(geometry: Geometry, x: Layout, weight: Layout) -> Geometry:
+    """As in PyTorch, the result is channels_last if x or the filter is."""
+    return geometry._replace(channels_last=is_channels_last(*x[:2]) or is_channels_last(*weight[:2]))
+
+
+REGISTERED = RegisteredOperator(
     "conv2d",
     CONVOLUTION,
-    Schema(_pack, _unpack, lambda geometry, operands: [output_layout(geometry, operands[0], operands[1].shape)]),
+    Schema(
+        pack_geometry,
+        unpack_geometry,
+        lambda geometry, operands: [output_layout(geometry, operands[0], operands[1].shape)],
+        following=lambda geometry, operands: following_layouts(geometry, *operands[:2]),
+    ),
     savings_of,
 )
 RegisteredOperator(
     "conv2d_backward",
     CONVOLUTION_GRADIENTS,
-    Schema(_pack, _unpack, lambda geometry, operands: gradient_layouts(geometry, *operands[1:]), Gradients._make),
+    Schema(
+        pack_geometry,
+        unpack_geometry,
+        lambda geometry, operands: gradient_layouts(geometry, *operands[1:]),
+        Gradients._make,
+        lambda geometry, operands: following_layouts(geometry, *operands[1:]),
+        has_gradient_first=True,
+    ),
 )

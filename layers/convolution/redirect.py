@@ -19,23 +19,36 @@ from tilegrad.layers.core.savings import HostCost, Savings
 from tilegrad.triton_kernels.convolution.geometry import Geometry
 from tilegrad.triton_kernels.layout import layout_of
 
+HOST_COST = HostCost(4, 31)
 _ATTRIBUTES = "_conv_forward", "__reduce_ex__"
 
 
 def stock_way(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, *others: Any) -> Way:
-    """Refuses what only tilegrad would take, and gives the result the memory format that PyTorch would."""
+    """Refuses what PyTorch has rules of its own for, and gives the result the memory format that PyTorch would."""
     way = convolution_way(x, weight, bias, stride, padding, *others)
     geometry = way.attrs
-    if geometry.padding_follows_size or (not isinstance(padding, str) and len(padding) > 2) or not x.numel():
+    if geometry.padding_follows_size or not x.numel():
         raise ValueError("PyTorch has its own rules for this")
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or not compat.is_plain_type(x):  # A trace has no backend to ask.
         return way
-    settings = geometry.strides, (geometry.bottom, geometry.right), geometry.dilations, geometry.groups
+    padded = max(geometry.top, geometry.bottom), max(geometry.left, geometry.right)
+    settings = geometry.strides, padded, geometry.dilations, geometry.groups
     channels_last = compat.is_convolution_channels_last(x, weight, computed_in(x), *settings)
     return way._replace(attrs=geometry._replace(channels_last=channels_last))
 
 
-def _weigh(route: Route, geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> Savings:
+def has_stock_padding(padding: Any) -> bool:
+    """Only tilegrad takes four sides."""
+    return isinstance(padding, (str, int)) or len(padding) <= 2
+
+
+def _layer_way(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, *others: Any) -> Way:
+    if not has_stock_padding(padding):
+        raise ValueError("PyTorch refuses this padding")
+    return stock_way(x, weight, bias, stride, padding, *others)
+
+
+def weigh(route: Route, geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> Savings:
     layouts = [
         layout_of(x)._replace(dtype=computed_in(x)),
         layout_of(weight),
@@ -44,7 +57,7 @@ def _weigh(route: Route, geometry: Geometry, x: Tensor, weight: Tensor, bias: Te
     return savings_of(route, geometry, layouts, x.device)
 
 
-_offer = Offer(stock_way, _weigh, HostCost(4, 31), context)
+_offer = Offer(_layer_way, weigh, HOST_COST, context)
 
 
 def _converted(

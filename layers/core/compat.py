@@ -1,4 +1,4 @@
-"""Every use of a private PyTorch name."""
+"""Every use of a private PyTorch name, but for those of its compilers."""
 
 import functools
 import importlib.util
@@ -185,14 +185,6 @@ def constant_under_dynamo(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that it takes to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-def examples_of(sizes: Sequence[Any]) -> tuple[int, ...]:
-    """What symbolic sizes are in the call that is being traced. It adds no guard."""
-    hints: list[Any] = [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
-    if None in hints:
-        raise LookupError("a size depends on data")
-    return tuple(map(int, hints))
 
 
 def is_convolution_channels_last(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype, *settings: Any) -> bool:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilegrad.layers.core import compat, routing
+from tilegrad.layers.core import compat, compiler_compat, routing
 from tilegrad.layers.core.caches import WarmCalls
-from tilegrad.layers.core.decision import Decision, Results
+from tilegrad.layers.core.decision import Decision, Results, Run, notify, observers
 from tilegrad.layers.core.operator import Operator, allocate, as_layout, present, spread
 from tilegrad.layers.core.routing import Route
 from tilegrad.layers.core.savings import HostCost, Savings
@@ -28,6 +28,22 @@ class Schema(NamedTuple):
     unpack: Callable[[Sequence[int]], Any]
     layouts: Callable[[Any, Sequence[Any]], Sequence[Layout]]  # of all results, from attrs and those of the operands
     needs_of: Callable[[Sequence[bool]], Needs] = tuple
+    # Fits the attrs to the layouts that have come. Then Inductor may choose them, and needs no copies.
+    following: Callable[[Any, Sequence[Any]], Any] | None = None
+    has_gradient_first: bool = False  # which is to lie like the second operand
+
+
+class OperatorCall(NamedTuple):
+    """Tells observers what a compiled graph has a registered operator do."""
+
+    run: Run
+    operands: tuple[Any, ...]
+
+
+def example_layouts(operands: Sequence[Any]) -> list[Layout | None]:
+    """Symbolic sizes count as those of the example, with no guard: any choice made from them is right for any size."""
+    examples = compiler_compat.examples_of
+    return [None if it is None else Layout(examples(it.shape), examples(it.stride()), it.dtype) for it in operands]
 
 
 @compat.constant_under_dynamo
@@ -47,7 +63,10 @@ class RegisteredOperator:
         self, name: str, operator: Operator, schema: Schema, weigh: Callable[..., Savings | None] | None = None
     ) -> None:
         self.operator, self.schema, self.weigh, self._warm = operator, schema, weigh, WarmCalls()
-        tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+        layout_tag = torch.Tag.flexible_layout if schema.following else torch.Tag.needs_exact_strides
+        tags = (torch.Tag.pt2_compliant_tag, layout_tag)[
+            : 1 if schema.has_gradient_first else 2
+        ]  # A tag would silence its rule.
         _library.define(f"{name}({_ARGUMENTS}) -> Tensor[]", tags=tags)
         _library.define(f"{name}_or_formula({_ARGUMENTS}, str tables) -> Tensor[]", tags=tags[:1])
         self.op, self.either = (getattr(torch.ops.tilegrad, its).default for its in (name, f"{name}_or_formula"))
@@ -73,25 +92,22 @@ class RegisteredOperator:
             return self.operator.formula(attrs, needs, *operands)
         return spread(self.either(*arguments, _tables_for(device.type, device.index)), needs)
 
-    def _pays(self, operands: list[Any], numbers: list[int], backend: str) -> bool:
-        """Symbolic sizes count as those of the example, with no guard: either choice is right for any size."""
+    def pays(self, attrs: Any, operands: Sequence[Any], backend: str, has_cuda_graphs: bool = False) -> bool:
         if self.weigh is None:
             return backend == "triton"
         try:
-            attrs = self.schema.unpack(compat.examples_of(numbers))
-            layouts = [
-                None if it is None else Layout(compat.examples_of(it.shape), compat.examples_of(it.stride()), it.dtype)
-                for it in operands
-            ]
+            attrs, layouts = (
+                self.schema.unpack(compiler_compat.examples_of(self.schema.pack(attrs))),
+                example_layouts(operands),
+            )
         except LookupError:  # a size that depends on data
             return False
         savings = self.weigh(Route(backend), attrs, layouts, present(operands)[0].device)
-        return savings is not None and (
-            backend == "triton" or savings.exceed(COMPILED_COST, operands, torch.is_grad_enabled())
-        )
+        cost = HostCost(0, 0) if has_cuda_graphs else COMPILED_COST
+        return savings is not None and (backend == "triton" or savings.exceed(cost, operands, torch.is_grad_enabled()))
 
     def _choose(self, operands: list[Any], numbers: list[int], needs: list[bool], backend: str, _: str) -> list[Any]:
-        way = self.op if self._pays(operands, numbers, backend) else self._as_formula
+        way = self.op if self.pays(self.schema.unpack(numbers), operands, backend) else self._as_formula
         return way(operands, numbers, needs, backend)
 
     def _as_formula(self, operands: list[Any], numbers: list[int], needs: list[bool], *_: str) -> list[Any]:
@@ -114,15 +130,23 @@ class RegisteredOperator:
         tensors, context = (*operands,), self.operator.context
         key, known = self._warm.find((*numbers, *needs, backend, context and context()), tensors)
         if known is None:
-            attrs = self.schema.unpack(numbers)
+            attrs, layouts = self._settled(numbers, tensors)
             decision = self.operator.decision(Route(backend), attrs, self.schema.needs_of(needs), signature_of(tensors))
-            self._warm.remember(key, tensors, known := (decision.run, self._layouts(attrs, tensors)), decision.weight)
+            self._warm.remember(key, tensors, known := (decision.run, layouts), decision.weight)
         run, layouts = known
+        if observers:
+            notify(OperatorCall(run, tensors))
         return [as_layout(it, layout) for it, layout in zip(run(tensors), layouts, strict=True) if it is not None]
 
     def _on_fakes(self, operands: list[Any], numbers: list[int], needs: list[bool], backend: str) -> list[Any]:
-        pairs = zip(self._layouts(self.schema.unpack(numbers), operands), needs, strict=True)
+        if self.schema.has_gradient_first:
+            compiler_compat.lay_first_like_second(self.op)
+        pairs = zip(self._settled(numbers, operands)[1], needs, strict=True)
         return [allocate(layout, present(operands)[0]) for layout, need in pairs if need]
 
-    def _layouts(self, attrs: Any, operands: Sequence[Any]) -> Sequence[Layout]:
-        return self.schema.layouts(attrs, [None if operand is None else layout_of(operand) for operand in operands])
+    def _settled(self, numbers: list[int], operands: Sequence[Any]) -> tuple[Any, Sequence[Layout]]:
+        """The attrs, and the layouts of all results."""
+        attrs, layouts = self.schema.unpack(numbers), [None if it is None else layout_of(it) for it in operands]
+        if self.schema.following:
+            attrs = self.schema.following(attrs, layouts)
+        return attrs, self.schema.layouts(attrs, layouts)

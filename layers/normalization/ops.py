@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilegrad.layers.core import routing
 from tilegrad.layers.core.decision import Decision, Results, Run
@@ -45,6 +46,14 @@ class BatchNormRun(Operator):
 
     def formula(self, run: NormRun, needs: Outputs, *operands: Any) -> Results:
         return Outputs(formulas.compute(routing.state.route, run, *split_operands(operands)))
+
+    def __call__(self, route: Route, run: NormRun, needs: Any, *operands: Any) -> Results:
+        """Dynamo gets the formula, which tilegrad's backends find again."""
+        return (
+            self.formula(run, needs, *operands)
+            if is_dynamo_compiling()
+            else super().__call__(route, run, needs, *operands)
+        )
 
     def decide(self, route: Route, run: NormRun, needs: Any, signature: Signature) -> Decision:
         given = Variables(*layouts_of(signature)[:8])
@@ -92,7 +101,8 @@ RUN, RUN_GRADIENTS = BatchNormRun(), BatchNormRunGradients()
 
 def outputs_needed(run: NormRun, variables: Sequence[Any]) -> Outputs:
     is_recorded = torch.is_grad_enabled() and any([it is not None and it.requires_grad for it in variables])  # noqa: C419
-    return Outputs(True, is_recorded and run.geometry is not None and run.after is not None)
+    has_middle = is_recorded and run.geometry is not None and run.after is not None
+    return Outputs(True, has_middle, run.before is not None, run.after is not None)
 
 
 def savings_of(route: Route, run: NormRun, *operands: Any) -> Savings:

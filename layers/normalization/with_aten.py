@@ -25,7 +25,8 @@ def _norm(norm: Norm, tensors: NormTensors, x: Tensor, residual: Tensor | None) 
     if not norm.uses_batch:
         mean, inverse_deviation = running_mean, (running_var.to(dtype) + norm.eps).rsqrt_()
     weight, bias = torch.ones_like(mean) if weight is None else weight, torch.zeros_like(mean) if bias is None else bias
-    table = torch.stack((mean, inverse_deviation, weight, bias)).to(dtype)
+    variance = (inverse_deviation.to(dtype) ** -2 - norm.eps).clamp_(min=0)
+    table = torch.stack((mean, inverse_deviation, weight, bias, variance))
     return activate(z if residual is None else z.add_(residual), norm.activation, in_place=True), table
 
 
@@ -44,7 +45,7 @@ def forward(run: NormRun, needs: Outputs, *operands: Any) -> Outputs:
 
 
 def _normalized(x: Tensor, table: Tensor) -> Tensor:
-    mean, inverse_deviation, weight, bias = table
+    mean, inverse_deviation, weight, bias, _ = table
     return torch.native_batch_norm(x, weight * inverse_deviation, bias, mean, torch.ones_like(mean), False, 0, 0)[0]
 
 
@@ -52,7 +53,7 @@ def _norm_gradients(norm: Norm, table: Tensor, dz: Tensor, x: Tensor, *needs: bo
     """Those of x, the weight and the bias."""
     if not any(needs):
         return None, None, None
-    mean, inverse_deviation, weight, _ = table
+    mean, inverse_deviation, weight, *_ = table
     running = (None, None) if norm.uses_batch else (mean, inverse_deviation**-2)
     statistics = *running, mean, inverse_deviation, norm.uses_batch, 0
     return torch.ops.aten.native_batch_norm_backward(dz, x, weight, *statistics, needs)

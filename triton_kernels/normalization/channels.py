@@ -1,8 +1,8 @@
 """What kernels hold for each channel of a norm.
 
-A *table* has four rows of channels: mean, 1 / deviation, weight and bias. The forward pass makes it, and the backward
-pass gets it saved. *Parts* are the sums of single programs, which a later launch merges in a fixed order. They lie as
-(field, channel, part), so that it reads a channel's side by side.
+A *table* has five rows of channels: mean, 1 / deviation, weight, bias and variance. The forward pass makes it, and the
+backward pass gets it saved. *Parts* are the sums of single programs, which a later launch merges in a fixed order.
+They lie as (field, channel, part), so that it reads a channel's side by side.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ from tilegrad.triton_kernels.launch import Operand, Plan
 from tilegrad.triton_kernels.layout import Layout, dense
 from tilegrad.triton_kernels.primitives import accumulator
 
+MEAN, VARIANCE = 0, 4  # rows
 MOMENT_FIELDS = 3  # count, mean, and the sum of squared distances from it
 GRADIENT_FIELDS = 2  # the sums of the gradient, and of the gradient times x - mean
 
 
 def table_layout(channels: int, dtype: torch.dtype) -> Layout:
-    return dense((4, channels), (0, 1), accumulator(dtype))
+    return dense((5, channels), (0, 1), accumulator(dtype))
 
 
 def allocate_fields(plan: Plan, fields: int, maps: Operand, parts: int) -> Operand:

@@ -93,8 +93,8 @@ def table_kernel(
         scale = _load_vector(weight, read(strides[0], INDEX), channel, exists)
     if bias is not None:
         shift = _load_vector(bias, read(strides[1], INDEX), channel, exists)
-    rows = mean, 1 / tl.sqrt(variance + tl.full((), eps, tl.float64)), scale, shift
-    for row in tl.static_range(4):
+    rows = mean, 1 / tl.sqrt(variance + tl.full((), eps, tl.float64)), scale, shift, variance
+    for row in tl.static_range(len(rows)):
         store(table + row * channels + channel, rows[row], exists)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilegrad.triton_kernels.convolution.geometry import Geometry
-from tilegrad.triton_kernels.layout import Layout, dense, format_order, same_addresses
+from tilegrad.triton_kernels.layout import Ints, Layout, dense, format_order, same_addresses
 
 FUSED_FILTER_SIDES = (3, 5)  # Both gradients of a larger filter do not fit in a thread's registers.
 
@@ -75,13 +75,16 @@ def split_operands(operands: Sequence[Any]) -> tuple[Variables, NormTensors, Nor
     return Variables(*operands[:8]), before, after
 
 
+def fusable_filter(channels: int, filter_shape: Sequence[int], strides: Ints, dilations: Ints) -> bool:
+    filters, group_channels, side, width = filter_shape
+    is_usual = side == width and side in FUSED_FILTER_SIDES and strides in ((1, 1), (2, 2)) and dilations == (1, 1)
+    return is_usual and filters == channels and group_channels == 1
+
+
 def is_fusable(geometry: Geometry, channels: int, filter_shape: Sequence[int]) -> bool:
     """With more padding, some outputs would belong to no lane of the backward kernel."""
-    filters, group_channels, side, width = filter_shape
-    is_depthwise = filters == channels and group_channels == 1
-    is_usual = side == width and side in FUSED_FILTER_SIDES and geometry.strides in ((1, 1), (2, 2))
-    padding = max(geometry.top + geometry.bottom, geometry.left + geometry.right)
-    return is_depthwise and is_usual and geometry.dilations == (1, 1) and padding < side
+    is_usual, side = fusable_filter(channels, filter_shape, geometry.strides, geometry.dilations), filter_shape[2]
+    return is_usual and geometry.top + geometry.bottom < side and geometry.left + geometry.right < side
 
 
 def input_layout(run: NormRun, x: Layout) -> Layout:
