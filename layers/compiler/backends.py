@@ -1,16 +1,15 @@
 """`torch.compile(model, backend="tilegrad")` and `backend="tilegrad_eager"`. PyTorch finds both by name."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from tabulate import tabulate
 from torch.fx import GraphModule
 
-from tilegrad.layers.compiler.effects import batch_norm_call
-from tilegrad.layers.compiler.rewriting import rewrite
-from tilegrad.layers.compiler.search import Finding, Target
-from tilegrad.layers.core import compiler_compat, routing
+from tilegrad.layers.compiler.rewriting import REPLACED, rewrite
+from tilegrad.layers.compiler.search import NOT_MATCHED, Finding, Target
+from tilegrad.layers.core import compat, compiler_compat, routing
 from tilegrad.layers.core.decision import notify
 
 # By default Inductor's backward pass writes each recomputed norm to memory, and reads it twice.
@@ -33,7 +32,18 @@ def _rewritten(module: GraphModule, target: Target) -> list[Finding]:
     return findings
 
 
+def _gains_by_tuning(findings: Sequence[Finding]) -> bool:
+    """The tuning spares a pass for each activation that must be recomputed, as a ReLU need not be.
+
+    It also stops the gradients along a chain of residuals from being stored, which costs ResNet-50 17% more bytes.
+    """
+    matched = (finding.pattern for finding in findings if not finding.outcome.startswith(NOT_MATCHED))
+    steps = collections.Counter(step for pattern in matched for step in pattern.split(", "))
+    return sum(steps[name] for name in ("relu6", "silu", "hardswish", "gelu")) > steps["add"]
+
+
 def _report(findings: Sequence[Finding], explain: bool) -> None:
+    findings = [it for whole in findings for it in (whole, *(part for part in whole.parts if part.outcome == REPLACED))]
     for finding in findings:
         notify(finding)
     if explain:
@@ -51,11 +61,10 @@ def with_inductor(
     """tilegrad's operators where they beat Inductor's code, and then Inductor. Options are its own, and `explain`."""
     options = dict(options or {})
     [explain] = _flags(options, "explain")
-    graphs = [it.graph for it in module.modules() if isinstance(it, GraphModule)]
-    has_norms = any(batch_norm_call(node) for graph in graphs for node in graph.nodes)
-    settings = (TUNING_FOR_NORMS if has_norms else {}) | compiler_compat.inductor_settings(mode, options)
+    settings = compiler_compat.inductor_settings(mode, options)
     has_cuda_graphs = compiler_compat.inductor_setting("triton.cudagraphs", settings)
     findings = _rewritten(module, Target(is_inductor=True, has_cuda_graphs=has_cuda_graphs))
+    settings = (TUNING_FOR_NORMS if _gains_by_tuning(findings) else {}) | settings
     compiled = compiler_compat.compile_with_inductor(module, inputs, settings)
     _report(findings, explain)
     return compiled
@@ -77,7 +86,7 @@ def eagerly(
 
     def run(*inputs: Any) -> Any:
         results = module.forward(*inputs)
-        if unreported and torch.Tensor in map(type, results or [torch.empty(0)]):  # DDP first runs it on fake tensors.
+        if unreported and not compat.dispatch_mode_count():  # DDP first runs it on fake tensors.
             _report(unreported.pop(), explain)
         return results
 

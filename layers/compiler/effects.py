@@ -19,6 +19,7 @@ MAX_DISTANCE = 100  # nodes that a pattern may span, which keeps the pass linear
 _CASTS = ("float", "half", "bfloat16", "double", "type", "new_tensor")
 _HIDDEN_WRITERS = ("norm", "embedding", "rrelu", "fake_quant", "set_")  # Their schemas do not tell all that they edit.
 _STATELESS_NORMS = ("layer_norm", "group_norm", "rms_norm")
+_MAY_ALIAS = ("getitem", "contiguous", "to", "reshape", "flatten", "dropout", *_CASTS)  # for some inputs and not others
 _NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 
 
@@ -106,6 +107,16 @@ class Order:
             node for node in self.nodes if node.op == "call_method" and compiler_compat.edits_layout(str(node.target))
         ]
         return storages_of([node.args[0] for node in edits])
+
+    def is_fresh(self, node: Node) -> bool:
+        """Whether a node's result has memory of its own, and is no input, view or edit of another tensor."""
+        its = self.effects(node)
+        return (
+            node.op.startswith("call")
+            and its.is_known
+            and not storages_of(node) & its.reads
+            and name_of(node) not in _MAY_ALIAS
+        )
 
     def is_edited_after(self, argument: Node, last: Node) -> bool:
         return any(self._last_edits.get(storage, -1) > self.places[last] for storage in storages_of(argument))

@@ -40,12 +40,12 @@ def _extract(nodes: Sequence[Node]) -> tuple[Graph, list[Node]]:
     return graph, inputs
 
 
-def _replace(finding: Finding, target: Target, findings: list[Finding]) -> Node:
+def _replace(finding: Finding, target: Target) -> Node:
     original, inputs = _extract(finding.nodes)
 
     @functools.cache
     def as_it_was() -> Callable[..., Any]:
-        _apply(original, target, finding.weaker, findings)
+        _apply(original, target, finding.weaker, finding.parts)
         return GraphModule({}, original).forward
 
     def replacement(arguments: Sequence[Any], inputs: Sequence[Any]) -> Any:
@@ -76,7 +76,7 @@ def _apply(graph: Graph, target: Target, patterns: Sequence[Pattern], findings: 
     for finding in search.findings:
         if finding.nodes:
             finding.arguments = torch.fx.map_arg(finding.arguments, lambda node: successors.get(node, node))
-            successors[finding.nodes[-1]] = _replace(finding, target, findings)
+            successors[finding.nodes[-1]] = _replace(finding, target)
             finding.nodes = ()  # They hold fake tensors.
 
 

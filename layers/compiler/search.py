@@ -1,7 +1,7 @@
 """What the patterns share: a match, and the search that keeps them apart."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from tilegrad.layers.compiler.effects import Order
 from tilegrad.layers.compiler.nodes import is_in_place, is_tensor, place_of, reads_only_the_shape
 from tilegrad.layers.core import compat, compiler_compat, routing
 
+NOT_MATCHED = "not matched"
 TOO_SMALL = "kernels would save less time than the call costs"
 NOT_TAKEN = "no kernel is known to be faster, or to give the same result"
 WATCHED = "a checkpoint, a hook, a mode, a transform or a subclass is watching"
@@ -36,6 +37,7 @@ class Finding:
     # From the values of the arguments: the last node's result, or why the nodes are to run as they were.
     attempt: Callable[..., Any] = str
     weaker: tuple[Any, ...] = ()  # patterns that then get their turn among the nodes
+    parts: list["Finding"] = field(default_factory=list)  # and what they found
 
 
 class Search:
@@ -78,7 +80,7 @@ class Search:
         return "a part of it has been matched already" if self.claimed & set(closed) else self.order.obstacle(closed)
 
     def miss(self, pattern: str, node: Node, reason: str) -> None:
-        self.findings.append(Finding(pattern, place_of(node), f"not matched: {reason}"))
+        self.findings.append(Finding(pattern, place_of(node), f"{NOT_MATCHED}: {reason}"))
 
     def claim(
         self, pattern: str, members: Sequence[Node], attempt: Callable[..., Any], *arguments: Any, weaker: Any = ()

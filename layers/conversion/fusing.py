@@ -56,6 +56,8 @@ def _run_at(layers: Sequence[nn.Module], index: int, x: Tensor) -> tuple[Tensor,
     activation, middle = _norm_at(layers, index, x.dim())
     if middle < len(layers) and members.is_depthwise(layers[middle]) and x.dim() == 4:
         last_activation, end = _norm_at(layers, middle + 1, 4)
+        if end < len(layers) and middle > index and members.is_depthwise(layers[end]):
+            end = middle + 1  # That norm saves more as the start of the next run.
         if end > index + 1:
             before = members.read_norm(layers[index], activation) if middle > index else _ABSENT
             after = members.read_norm(layers[middle + 1], last_activation) if end > middle + 1 else _ABSENT

@@ -218,7 +218,7 @@ def test_a_bad_setting_is_named(backend_name, settings, words):
         torch.compile(Block(chain), backend=backend_name, **settings)(sample())
 
 
-def test_inductor_is_tuned_for_graphs_with_norms_alone_and_the_user_has_the_last_word(monkeypatch):
+def test_inductor_is_tuned_where_activations_are_recomputed_and_the_user_has_the_last_word(monkeypatch):
     from torch._inductor import config
 
     seen, default = [], config.realize_reads_threshold
@@ -227,7 +227,7 @@ def test_inductor_is_tuned_for_graphs_with_norms_alone_and_the_user_has_the_last
     )
     for model, options in (
         (Block(chain), None),
-        (Block(lambda m, x: m.dw(x)), None),
+        (Block(lambda m, x: F.relu(m.bn(x) + x)), None),
         (Block(chain), {"realize_reads_threshold": 5}),
     ):
         torch.compiler.reset()

@@ -44,6 +44,7 @@ RUNS = {
         ["norm, gelu, convolution"],
     ),
     "from a convolution": (lambda m, x: m.pw(F.relu6(m.bn(m.dw(x)))), ["convolution, norm, relu6"]),
+    "two convolutions": (lambda m, x: m.dw(m.bn2(m.dw(m.bn(x)))), ["norm, convolution"] * 2),
     "a computed filter": (
         lambda m, x: F.conv2d(m.bn(x), m.dw.weight - m.dw.weight.mean(), padding="same", groups=4),
         ["norm, convolution"],
@@ -82,6 +83,7 @@ def focus(x):
 ONLY_EAGER = {
     "a residual": (lambda m, x: F.silu(x + m.bn(m.pw(x))), ["norm, add, silu"]),
     "a shortcut with a norm": (added_in_place, ["norm, add, relu", "norm"]),
+    "added to a fresh sum": (lambda m, x: (m.pw(x) + 1).add_(m.bn(x)).relu(), ["norm, add, relu"]),
     "two axes": (lambda m, x: F.relu(norm(m, x.flatten(2).mean(2))), ["norm, relu"]),
     "a residual after a convolution": (
         lambda m, x: torch.add(m.bn(m.dw(x)), x).relu(),

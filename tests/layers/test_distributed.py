@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import itertools
 import os
 import warnings
 
@@ -59,6 +60,22 @@ def check_fused_norms(mesh, x):
         assert launches.count("sliding_backward_kernel") == 2
 
 
+def check_compile_backends(x):
+    """Buckets so small that DDP cuts the graph in pieces."""
+    torch.manual_seed(0)
+    blocks = [(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3, 1, 1, groups=4)) for _ in range(3)]
+    stock, outcomes = nn.Sequential(*itertools.chain(*blocks)).double(), []
+    for name in (None, "tilegrad_eager", "tilegrad"):
+        model = nn.parallel.DistributedDataParallel(copy.deepcopy(stock), bucket_cap_mb=0.0004)
+        with record_launches() as launches, backend("triton"):
+            loss_of(
+                (torch.compile(model, backend=name) if name else model)(x.double().chunk(2)[dist.get_rank()])
+            ).backward()
+        outcomes.append(([it.grad for it in model.parameters()], list(model.buffers())))
+        torch.testing.assert_close(outcomes[-1], outcomes[0])
+        assert ("sliding_backward_kernel" in launches) == bool(name)
+
+
 def check_dtensors(name, mesh, x):
     torch.manual_seed(0)
     ours, stock = (layer.cpu() for layer in PAIRS[name]())
@@ -86,6 +103,7 @@ def work(rank, store):
         if not name.startswith("Conv2d,") and not needs_flip:
             check_dtensors(name, mesh, x)
     check_fused_norms(mesh, x)
+    check_compile_backends(x)
     six, two = (distribute_tensor(torch.tensor([value]), mesh, [Replicate()]) for value in (6.0, 2.0))
     assert TF.divide(six, two).full_tensor().tolist() == [3]
     dist.destroy_process_group()

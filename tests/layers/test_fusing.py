@@ -88,7 +88,7 @@ MODELS = {
     "to a convolution": (lambda: nn.Sequential(BN(), nn.Identity(), nn.ReLU(), depthwise(5, stride=2)), ["relu conv"]),
     "two convolutions": (
         lambda: nn.Sequential(BN(), depthwise(), BN(), depthwise(), BN()),
-        ["norm conv norm", "conv norm"],
+        ["norm conv", "norm conv norm"],
     ),
     "one norm twice": (lambda: nn.Sequential(norm := BN(), depthwise(), norm), ["norm conv norm"]),
     "7x7": (lambda: nn.Sequential(BN(), nn.ReLU(), depthwise(7), BN()), ["relu", "norm"]),

@@ -43,11 +43,17 @@ class Stage(NamedTuple):
         return *self.call[5:], self.activation
 
 
-def _with_residual(stage: Stage, node: Node) -> Stage | None:
-    """`other += norm` edits `other`, which somebody else may hold."""
+def _with_residual(stage: Stage, node: Node, search: Search) -> Stage | None:
+    """`other += norm` edits `other`, so nobody else may hold that."""
     own = stage.nodes[-1]
     sides = arguments_of(node, "input", "other") if name_of(node) in ("add", "add_") else None
-    if not sides or (name_of(node) == "add_" and sides[0] is not own) or not is_tensor(other := sides[sides[0] is own]):
+    if not sides or not is_tensor(other := sides[sides[0] is own]):
+        return None
+    if (
+        name_of(node) == "add_"
+        and sides[0] is other
+        and not (search.order.is_fresh(other) and search.users(other) == [node])
+    ):
         return None
     ours, theirs = value_of(own), value_of(other)
     if other is own or ours.dtype != theirs.dtype or not have_same_sizes(ours.shape, theirs.shape):
@@ -55,7 +61,7 @@ def _with_residual(stage: Stage, node: Node) -> Stage | None:
     return stage._replace(nodes=[*stage.nodes, node], residual=other, is_residual_first=sides[0] is other)
 
 
-def _with_activation(stage: Stage, node: Node) -> Stage | None:
+def _with_activation(stage: Stage, node: Node, search: Search) -> Stage | None:
     found = activation_at(node)
     return found and stage._replace(nodes=[*stage.nodes, node], activation=found.name, bounds=found.bounds)
 
@@ -67,7 +73,7 @@ def _stage_at(node: Node | None, search: Search, earlier: list[Node]) -> Stage |
     stage = Stage([node], call)
     for extend in (_with_activation,) if earlier else (_with_residual, _with_activation):
         users = search.users(stage.nodes[-1])
-        if longer := next(filter(None, (extend(stage, user) for user in users)), None):
+        if longer := next(filter(None, (extend(stage, user, search) for user in users)), None):
             reason = search.obstacle([*earlier, *longer.nodes])
             if not reason and longer.activation not in (None, "relu") and longer.residual is not None:
                 is_edited = search.order.is_edited_after(longer.residual, longer.nodes[-1])
@@ -130,12 +136,16 @@ def _stage_after(convolution: Convolution, search: Search, earlier: list[Node]) 
     ):
         return None
     stage = _stage_at(norm, search, earlier)
+    if stage and any(_depthwise(user, search) for user in search.users(stage.nodes[-1])):
+        return None  # It saves more as the start of the next run.
     if stage and search.target.is_inductor:
         return (
             stage if call.training is True and all(user.target is F.conv2d for user in stage.nodes[-1].users) else None
         )
     # A norm that has a residual is a run of its own.
-    has_residual = stage and len(stage.nodes) == 1 and (user := search.only_user(norm)) and _with_residual(stage, user)
+    has_residual = (
+        stage and len(stage.nodes) == 1 and (user := search.only_user(norm)) and _with_residual(stage, user, search)
+    )
     return None if has_residual else stage
 
 
@@ -143,13 +153,15 @@ def _attempt(
     target: Target, example: Tensor, is_residual_first: bool, operands: Any, settings: Any, bounds: Any
 ) -> Any:
     (x, residual), (before, conv_settings, after, is_saved) = operands[:2], settings
+    if not (target.is_inductor or run_offer.is_worth_offering(x)):
+        return routing.why_torch(routing.current().backend, x.device) or TOO_SMALL
     if reason := why_no_kernels(target, *operands):
         return reason
     if any(tuple(pair) != RELU6_BOUNDS for pair in bounds) or (is_residual_first and residual.stride() != x.stride()):
         return NOT_TAKEN
     settings = before, conv_settings and plain_settings(*conv_settings), after, is_saved
     if not target.is_inductor:
-        out = run_offer.take((), settings, operands) if run_offer.is_worth_offering(x) else TOO_SMALL
+        out = run_offer.take((), settings, operands)
         return NOT_TAKEN if out is None else out
     if not conv_settings:
         return "Inductor fuses a norm as well"
