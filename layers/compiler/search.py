@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from tilegrad.layers.compiler.effects import Order
+from tilegrad.layers.compiler.effects import MAX_DISTANCE, Order
 from tilegrad.layers.compiler.nodes import is_in_place, is_tensor, place_of, reads_only_the_shape
 from tilegrad.layers.core import compat, compiler_compat, routing
 
@@ -59,6 +59,16 @@ class Search:
     def only_user(self, node: Node) -> Node | None:
         users = self.users(node)
         return users[0] if len(users) == 1 else None
+
+    def is_held_only_by(self, user: Node, node: Any) -> bool:
+        """Whether no other node can see the memory of a node's result, which may be the last of some edits in place."""
+        for _ in range(MAX_DISTANCE):
+            if self.users(node) != [user]:
+                return False
+            if not (is_in_place(node) and node.args and is_tensor(node.args[0])):
+                return self.order.is_fresh(node)
+            user, node = node, node.args[0]
+        return False
 
     def _closed(self, members: Sequence[Node]) -> list[Node] | None:
         """With the nodes that compute from the shapes of inner results. None if one of those is used outside."""

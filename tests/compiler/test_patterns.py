@@ -83,7 +83,10 @@ def focus(x):
 ONLY_EAGER = {
     "a residual": (lambda m, x: F.silu(x + m.bn(m.pw(x))), ["norm, add, silu"]),
     "a shortcut with a norm": (added_in_place, ["norm, add, relu", "norm"]),
-    "added to a fresh sum": (lambda m, x: (m.pw(x) + 1).add_(m.bn(x)).relu(), ["norm, add, relu"]),
+    "added to a fresh sum": (
+        lambda m, x: (m.pw(x) + 1).add_(m.bn(x)).add_(m.bn2(x)).relu(),
+        ["norm, add", "norm, add, relu"],
+    ),
     "two axes": (lambda m, x: F.relu(norm(m, x.flatten(2).mean(2))), ["norm, relu"]),
     "a residual after a convolution": (
         lambda m, x: torch.add(m.bn(m.dw(x)), x).relu(),
@@ -178,7 +181,8 @@ def shared_statistics(m, x):
 
 
 def added_to_another(m, x):
-    other = kept = x * 1
+    kept = x * 1
+    other = kept.view_as(x)
     other += m.bn(x)
     return F.relu(other) + kept
 

@@ -49,11 +49,7 @@ def _with_residual(stage: Stage, node: Node, search: Search) -> Stage | None:
     sides = arguments_of(node, "input", "other") if name_of(node) in ("add", "add_") else None
     if not sides or not is_tensor(other := sides[sides[0] is own]):
         return None
-    if (
-        name_of(node) == "add_"
-        and sides[0] is other
-        and not (search.order.is_fresh(other) and search.users(other) == [node])
-    ):
+    if name_of(node) == "add_" and sides[0] is other and not search.is_held_only_by(node, other):
         return None
     ours, theirs = value_of(own), value_of(other)
     if other is own or ours.dtype != theirs.dtype or not have_same_sizes(ours.shape, theirs.shape):
