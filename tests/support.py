@@ -59,7 +59,8 @@ def failure_of(test, arguments):
 
 def python(*arguments, cwd=None, check=True, **variables):
     """Runs Python as a user would: without the settings that the tests make for themselves."""
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    settings = {**os.environ, "TRITON_INTERPRET": None, **variables}
+    env = {name: value for name, value in settings.items() if value is not None}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)], cwd=cwd or ROOT / "tests", env=env, capture_output=True, text=True
     )

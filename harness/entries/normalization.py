@@ -34,9 +34,10 @@ def _vectors(draw: st.DrawFn, channels: int, dtype: str, training: bool) -> list
     return [statistics, statistics, *(st.none() if draw(rarely(5)) else vector for _ in range(2))]
 
 
-def _options(draw: st.DrawFn, values: int) -> dict[str, Any]:
+def _options(draw: st.DrawFn, scope: Scope, values: int) -> dict[str, Any]:
+    """Two values always become -1 and 1. Their gradient is all rounding, which no change of input reveals."""
     return {
-        "training": values != 1 and not draw(rarely(3)),
+        "training": not 0 < values <= 1 + scope.order and not draw(rarely(3)),
         "momentum": draw(st.sampled_from([0.1, 1.0, 0.0])),
         "eps": draw(st.sampled_from([1e-5, 0.1])),
         "activation": draw(st.sampled_from(list(ACTIVATIONS))),
@@ -69,7 +70,7 @@ def norm_cases(draw: st.DrawFn, scope: Scope) -> Case:
         others.append(draw(sizes(scope, max(1, (2**19 if scope.large else 2**13) // channels // math.prod(others)))))
     images, *plane = draw(st.permutations(others))
     shape = (0 if draw(rarely(16)) else images, channels, *plane)
-    options = _options(draw, shape[0] * math.prod(plane))
+    options = _options(draw, scope, shape[0] * math.prod(plane))
     x = draw(arrays(shape, scope.dtype, _values(scope, options)))
     residual = st.none() | st.just(replace(x, far=False)) | arrays(shape, scope.dtype, _values(scope, options)[:1])
     case = draw(
@@ -88,7 +89,7 @@ def convolution_cases(draw: st.DrawFn, scope: Scope) -> Case:
     limits = (17, 65, 33, 65) if scope.large else (3, 3, 7, 17)
     images, channels, rows, columns = (draw(sizes(scope, most)) for most in limits)
     shape = images, channels, max(rows, side - sum(padding[:2])), max(columns, side - sum(padding[2:]))
-    options = _options(draw, images * shape[2] * shape[3])
+    options = _options(draw, scope, images * shape[2] * shape[3])
     options |= {"stride": stride, "padding": padding, "groups": channels}
     operands = [
         arrays(shape, scope.dtype, _values(scope, options)),

@@ -147,7 +147,7 @@ def explain(model: nn.Module, *inputs: Any) -> None:
             if not isinstance(layer, torch.jit.ScriptModule):
                 stack.enter_context(layer.register_forward_pre_hook(Onlooker(tracer.enter, name)))
                 stack.enter_context(layer.register_forward_hook(Onlooker(tracer.leave)))
-        stack.enter_context(observe(tracer.see, object))
+        stack.enter_context(observe(tracer.see, (Part, SteppedAside, Fused)))
         stack.enter_context(_leaving_no_trace(model, inputs))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         model(*inputs)

@@ -82,7 +82,7 @@ def notify(event: Any) -> None:
 
 
 @contextlib.contextmanager
-def observe(observer: Callable[[Any], None], kind: type = Part) -> Iterator[None]:
+def observe(observer: Callable[[Any], None], kind: type | tuple[type, ...] = Part) -> Iterator[None]:
     """Reports each `Part` that any thread runs inside the block, with its operands; or events of another kind."""
 
     def filtered(event: Any) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import ROOT, python
 
-from tilegrad.bench import measure, results, suite, traffic
+from tilegrad.bench import measure, results
 from tilegrad.bench.suite import BenchCase, Workload
 from tilegrad.bench.timing import GpuClock
 
@@ -75,11 +75,12 @@ def test_the_check_runs_on_the_gpu():
 def test_host_time_is_set_beside_pytorchs_and_a_bare_functions(tmp_path):
     code = "from tilegrad.bench import cli, host; host.ROUNDS = host.CALLS_IN_A_ROUND = 1; "
     out = python("-c", code + "cli.main('host --op conv2d --shape 2x8x4x4 --layout nchw'.split())").stdout
-    assert [len(re.findall(r" \d+\.\d", line)) for line in out.splitlines()[2:]] == [5, 5, 4]
+    assert [len(re.findall(r" \d+\.\d", line)) for line in out.splitlines()[3:]] == [5, 5, 4]
 
 
-def test_compiled_by_tilegrad_mobilenet_moves_far_fewer_bytes_than_by_inductor_alone():
+def test_compiled_by_tilegrad_mobilenet_moves_far_fewer_bytes_than_by_inductor_alone(tmp_path):
     """In NCHW, which Inductor turns to channels_last: an operator that kept its format would add transposes."""
-    [row] = traffic.measure(suite.for_traffic(None, ["nchw"]))
-    assert 0.4 < row["backend"] / row["compile"] <= (0.62 if torch.__version__ >= "2.14" else 0.70)
-    assert row["auto_compile"] <= 1.001 * row["compile"]  # A kernel reads its filter in float32.
+    without_values = {"PYTHONPATH": str(ROOT / "tests/mockcuda"), "MOCKCUDA_VALUES": None}  # They would take minutes.
+    out = bench("traffic --layout nchw", tmp_path, **without_values).stdout
+    _, converted, with_backend = map(float, re.findall(r"\(([\d.]+)\)", out))
+    assert 0.4 < with_backend <= (0.62 if torch.__version__ >= "2.14" else 0.70) and converted <= 1

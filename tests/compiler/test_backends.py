@@ -47,10 +47,7 @@ def test_inductor_runs_the_kernels_in_training_and_in_eval_mode(settings, kernel
             model.eval()
             return trained, call(x).clone()
 
-    block, x = Block(chain).float(), sample(3, 6).float()
-    findings = findings_of(
-        block, "tilegrad", [x], run=train_then_test, tolerance={"rtol": 1e-3, "atol": 1e-3}, **settings
-    )
+    findings = findings_of(Block(chain), "tilegrad", [sample(3, 6)], run=train_then_test, **settings)
     assert replaced(findings) == [*RUN, "norm, relu6, convolution"] and "sliding_backward_kernel" in kernels
 
 
