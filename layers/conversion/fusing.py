@@ -104,7 +104,7 @@ def _is_only_a_sequence(kind: type[nn.Sequential]) -> bool:
 
 
 def call_in_turn(layers: Iterable[nn.Module], x: Any) -> tuple[Any, bool]:
-    """Their output, and whether any map was large enough for a run."""
+    """Their output, and whether a run was offered, or might be once a Sequential among them loses its hook."""
     flat, end, has_offered = _flatten(layers, []), 0, False
     for index, layer in enumerate(flat):
         if index >= end:
@@ -115,5 +115,6 @@ def call_in_turn(layers: Iterable[nn.Module], x: Any) -> tuple[Any, bool]:
                     x, end = found
                     del found  # It would keep x alive for one more layer.
                     continue
+            has_offered = has_offered or isinstance(layer, nn.Sequential)
             x = layer(x)
     return x, has_offered

@@ -390,6 +390,16 @@ def test_a_small_input_is_left_to_pytorch_and_a_large_one_after_it_is_fused():
         assert fused_norms(8) == 4
 
 
+def test_a_hook_that_is_removed_no_longer_keeps_a_run_apart():
+    model, x = convert(nn.Sequential(unit(1)).to("meta")), torch.empty(2, 2, 4096, 4096, device="meta")
+    with pretending() as launches:
+        with model[0].register_forward_hook(lambda *_: None):
+            model(x)
+        assert not launches
+        model(x)
+    assert launches
+
+
 def test_a_reentrant_checkpoint_is_rerun_under_the_backend_of_its_first_pass(any_size_gains, launches):
     model, x = twins(chain())[0].float(), rand(2, 2, 4, 4, grad=True)
     with backend("torch"):

@@ -8,8 +8,11 @@ import torch
 from machine_code import instructions_of
 
 from tilegrad.bench import suite
+from tilegrad.bench.static import MERGING_KERNELS
 from tilegrad.harness import emulated
 from tilegrad.harness.offline import compiling_for
+from tilegrad.layers import backend
+from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels.convolution import planning
 from tilegrad.triton_kernels.convolution.geometry import Geometry, Gradients
 from tilegrad.triton_kernels.launch import signature_of
@@ -91,6 +94,34 @@ def test_the_kernels_that_auto_picks_use_their_sectors_and_banks(layer, order):
                     in_loops = launch.counts_in_loops
                     assert in_loops.bank_conflicts <= 0.1 * in_loops.shared_wavefronts, (dtypes, launch.name, in_loops)
                     assert launch.counts.load_efficiency >= least, (dtypes, launch.name, launch.counts.load_efficiency)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "order"),
+    [
+        ((128, 144, 56, 56), 3, 1, NHWC),
+        ((128, 96, 112, 112), 3, 2, NHWC),
+        ((256, 58, 28, 28), 3, 1, NHWC),
+        ((128, 240, 28, 28), 5, 1, NHWC),
+        ((128, 144, 56, 56), 3, 1, NCHW),
+        ((128, 96, 112, 112), 3, 2, NCHW),
+    ],
+)
+def test_the_passes_of_a_fused_run_use_their_sectors_and_banks(shape, size, stride, order):
+    x, filters = (
+        zeros(shape, order, BF16).requires_grad_(),
+        torch.zeros(shape[1], 1, size, size, dtype=BF16, requires_grad=True),
+    )
+    options = {"activation": "relu6", "stride": stride, "padding": size // 2, "groups": shape[1]}
+    with emulated(90, profile=True, max_blocks=4) as launches, backend("triton"):
+        out = TF.batch_norm_act_conv2d(x, None, None, training=True, conv_weight=filters, **options)
+        torch.autograd.grad(out, (x, filters), zeros(out.shape, order, BF16))
+    passes = [launch for launch in launches if launch.name not in MERGING_KERNELS]
+    assert len(passes) == 4
+    for launch in passes:
+        in_loops = launch.counts_in_loops
+        assert in_loops.bank_conflicts <= 0.1 * in_loops.shared_wavefronts, (launch.name, in_loops)
+        assert launch.counts.load_efficiency >= 0.5, (launch.name, launch.counts.load_efficiency)
 
 
 def test_auto_picks_kernels_for_most_of_those_layers():
