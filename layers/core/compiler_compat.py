@@ -1,6 +1,7 @@
 """Every use of a private name of Dynamo, AOTAutograd or Inductor. Each is imported only once it is at work."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -106,9 +107,9 @@ def compile_with_inductor(module: Any, inputs: Sequence[Any], settings: dict[str
 
 
 def forget_cuda_graphs() -> None:
-    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-    reset_cudagraph_trees()
+    """Dynamo calls this while it walks a table to which importing the module would add."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from functorch.compile import make_boxed_func
 from support import DEVICE, rand
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -50,7 +51,9 @@ def step(model, call, x):
 
 def traced_only(module, inputs, settings):
     """In Inductor's place: the same trace, and no code generated."""
-    return aot_autograd(fw_compiler=lambda graph, _: graph, keep_inference_input_mutations=True)(module, inputs)
+    return aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), keep_inference_input_mutations=True)(
+        module, inputs
+    )
 
 
 def findings_of(model, backend, inputs=None, prepare=lambda model: model, run=step, tolerance=None, **settings):

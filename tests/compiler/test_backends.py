@@ -31,6 +31,7 @@ def test_both_are_found_by_name_with_no_import_and_run_with_no_gpu():
         import torch
         model = torch.nn.Sequential(torch.nn.BatchNorm2d(2), torch.nn.ReLU(), torch.nn.Conv2d(2, 2, 3, groups=2)).eval()
         x = torch.rand(1, 2, 4, 4)
+        torch.compile(model, backend="tilegrad"), torch.compiler.reset()  # before Inductor has been imported
         for name in ("tilegrad", "tilegrad_eager"):
             torch.testing.assert_close(torch.compile(model, backend=name, options={"explain": True})(x), model(x))
     """

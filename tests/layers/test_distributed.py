@@ -60,11 +60,17 @@ def check_fused_norms(mesh, x):
         assert launches.count("sliding_backward_kernel") == 2
 
 
+class Stack(nn.Sequential):
+    def forward(self, x):  # Inside DDP, Dynamo compiles no forward of PyTorch's own.
+        return super().forward(x)
+
+
 def check_compile_backends(x):
     """Buckets so small that DDP cuts the graph in pieces."""
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 400
     torch.manual_seed(0)
     blocks = [(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3, 1, 1, groups=4)) for _ in range(3)]
-    stock, outcomes = nn.Sequential(*itertools.chain(*blocks)).double(), []
+    stock, outcomes = Stack(*itertools.chain(*blocks)).double(), []
     for name in (None, "tilegrad_eager", "tilegrad"):
         model = nn.parallel.DistributedDataParallel(copy.deepcopy(stock), bucket_cap_mb=0.0004)
         with record_launches() as launches, backend("triton"):
