@@ -1,4 +1,4 @@
-"""`tilegrad-bench`: run, tune, report, host, plot and compare."""
+"""`tilegrad-bench`: run, tune, report, host, traffic, plot and compare."""
 
 import argparse
 import contextlib

@@ -27,6 +27,7 @@ CARDS = {
     )
 }
 H100 = CARDS[90]
+BYTES_PER_US = 3e6  # of an H100's memory
 
 
 class StandIn(NamedTuple):

@@ -85,7 +85,7 @@ def _effects(node: Node) -> Effects:
     if is_in_place(node) and node.args:
         return Effects(reads, storages_of(node.args[0]), _is_pure(name.removesuffix("_")))
     is_known = bool(name) and _is_pure(name) and "out" not in node.kwargs and bool(storages_of(node))
-    return Effects(reads, frozenset() if is_known else reads, is_known)
+    return Effects(reads, is_known=is_known)
 
 
 class Order:
@@ -128,7 +128,8 @@ class Order:
 
     def obstacle(self, members: Sequence[Node]) -> str | None:
         """Why the members cannot all run where the last of them does; None if they can."""
-        first, *_, last = sorted([self.places[node] for node in members] * 2)
+        places = [self.places[node] for node in members]
+        first, last = min(places), max(places)
         if last - first > MAX_DISTANCE:
             return f"over {MAX_DISTANCE} other steps lie between them"
         if self.reshaped and self.reshaped & storages_of([[node, *node.all_input_nodes] for node in members]):

@@ -8,9 +8,8 @@ from torchvision.models.shufflenetv2 import channel_shuffle
 
 from tilegrad.layers.core.compat import PLAIN_TYPES
 from tilegrad.layers.core.entrance import Offer, Reminder, Way
-from tilegrad.layers.core.savings import HostCost
 from tilegrad.layers.shuffle.functions import weave_way
-from tilegrad.layers.shuffle.modules import weigh
+from tilegrad.layers.shuffle.modules import WEAVE_COST, weigh
 
 
 def _stock_way(kept: Tensor, changed: Tensor) -> Way:
@@ -21,7 +20,7 @@ def _stock_way(kept: Tensor, changed: Tensor) -> Way:
     return way._replace(attrs=way.attrs._replace(contiguous=True))
 
 
-_offer = Offer(_stock_way, weigh, HostCost(2, 13))
+_offer = Offer(_stock_way, weigh, WEAVE_COST)
 _reminder = Reminder()  # One serves all, since the units of a stage are alike.
 
 

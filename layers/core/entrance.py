@@ -144,7 +144,7 @@ class Offer(Entrance):
     def take_with(
         self, reminder: Reminder, may_step_aside: bool, settings: tuple[Any, ...], *operands: Any
     ) -> Results | None:
-        """`take` for two or more operands. It steps aside again in a third of the time."""
+        """`take` for two or more operands. On a call like the last, it steps aside again with no look-up."""
         x, other = operands[:2]
         context = may_step_aside, torch.is_grad_enabled(), compat.is_any_autocast_enabled(), routing.current()
         try:

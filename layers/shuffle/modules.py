@@ -33,6 +33,7 @@ def weigh(route: Route, attrs: Any, *tensors: Tensor) -> Savings:
     return savings_of(route, attrs, [layout_of(tensor) for tensor in tensors], tensors[0].device)
 
 
+WEAVE_COST = HostCost(2, 13)  # against a cat and a shuffle by views
 _offer = Offer(_stock_way, weigh, HostCost(3, 17))
 
 

@@ -37,8 +37,8 @@ def test_atens_inner_passes_are_counted():
     ("name", "most"),
     [
         ("mobilenet_v2", (0.58, 0.54, 0.78)),
-        ("shufflenet_v2_x1_0", (1, 1, 1)),
-        ("resnet18", (1, 1.001, 1)),  # Each norm saves four values for a channel, where ATen's saves two.
+        ("shufflenet_v2_x1_0", (0.76, 0.8, 0.8)),
+        ("resnet18", (0.9, 1.001, 0.95)),  # Each norm saves four values for a channel, where ATen's saves two.
     ],
 )
 def test_a_converted_model_moves_saves_and_launches_less(name, most):

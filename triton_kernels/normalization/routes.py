@@ -1,7 +1,7 @@
 """What "auto" expects a run's kernels to save. A tuning table overrides it.
 
-The basis is an estimate: the norm's kernels are within 1.2x of the memory floor, and a run with a convolution is
-judged as a whole. The sizes of the gains decide only when a converted model steps aside.
+The basis is an estimate: the norm's kernels are within 1.2x of the memory floor, or 1.4x with GELU or on small planes.
+A run with a convolution is judged as a whole. The sizes of the gains decide only when a model steps aside.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ import math
 
 import torch
 
+from tilegrad.triton_kernels.cards import BYTES_PER_US
 from tilegrad.triton_kernels.layout import Layout
 from tilegrad.triton_kernels.normalization.run import Norm, NormRun
 
-BYTES_PER_US = 3e6  # of an H100
 # What PyTorch's norm takes beyond the memory floor, as a part of it. ATen's kernels, which take bfloat16, were timed at
 # over twice the floor. cuDNN's take the other dtypes, and get the benefit of the doubt.
 ATEN_EXCESS, CUDNN_EXCESS = 1.0, 0.1

@@ -28,10 +28,10 @@ class Convolution(NamedTuple):
     weight: Node
     bias: Any
     stride: Any
-    padding: Any  # with its own, any `F.pad`'s sides
+    padding: Any
     dilation: Any
     groups: Any
-    sides: Any = ()
+    sides: Any = ()  # of an `F.pad` in front
 
     @property
     def settings(self) -> tuple[Any, ...]:

@@ -62,9 +62,9 @@ def _with_activation(stage: Stage, node: Node, search: Search) -> Stage | None:
     return found and stage._replace(nodes=[*stage.nodes, node], activation=found.name, bounds=found.bounds)
 
 
-def _stage_at(node: Node | None, search: Search, earlier: list[Node]) -> Stage | None:
+def _stage_at(node: Node, search: Search, earlier: list[Node]) -> Stage | None:
     """As long as it can be. After `earlier` members of a run, it takes no residual."""
-    if node is None or not (call := batch_norm_call(node)) or not is_tensor(call.x):
+    if not (call := batch_norm_call(node)) or not is_tensor(call.x):
         return None
     stage = Stage([node], call)
     for extend in (_with_activation,) if earlier else (_with_residual, _with_activation):

@@ -11,9 +11,8 @@ from torch.fx import Node
 from tilegrad.layers.compiler.nodes import arguments_of, example_of, have_same_sizes, is_tensor, name_of, value_of
 from tilegrad.layers.compiler.search import NOT_TAKEN, Search, Target, why_no_kernels
 from tilegrad.layers.core.entrance import Offer, Way
-from tilegrad.layers.core.savings import HostCost
 from tilegrad.layers.shuffle.functions import shuffle_way, weave_way
-from tilegrad.layers.shuffle.modules import weigh
+from tilegrad.layers.shuffle.modules import WEAVE_COST, weigh
 
 _RESHAPES = ("view", "reshape", "unflatten", "flatten")
 CATS = ("cat", "concat")
@@ -28,7 +27,7 @@ def _way(*arguments: Any) -> Way:
     return way._replace(attrs=way.attrs._replace(contiguous=True))
 
 
-_offer = Offer(_way, weigh, HostCost(2, 13))
+_offer = Offer(_way, weigh, WEAVE_COST)
 
 
 def _attempt(target: Target, chunks: int | None, groups: int, tensors: Any) -> Any:
