@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from tilegrad.triton_kernels.compat import without_collection
+
 ROUNDS = 7
 ROTATED_BYTES = 400_000_000  # several times any L2 cache
 MAX_ROTATIONS = 32
@@ -17,6 +19,20 @@ MAX_QUEUED = 200
 SLOW_US = 5000  # Calls this long are steady, and three rounds are enough.
 
 Calls = Sequence[Callable[[], object]]
+
+
+@without_collection()
+def _captured(calls: Calls) -> tuple[torch.cuda.CUDAGraph, list[object]]:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        results = [call() for call in calls]  # Kept alive, they rotate too.
+    except Exception:
+        with contextlib.suppress(RuntimeError):  # It would only say that the capture had failed.
+            graph.capture_end()
+        raise
+    graph.capture_end()
+    return graph, results
 
 
 class GpuClock:
@@ -39,15 +55,7 @@ class GpuClock:
         """Samples of the time of one call with the host taken out, from a CUDA graph of all of them."""
         calls[0]()
         torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin()
-        try:
-            results = [call() for call in calls]  # Kept alive, they rotate too.
-        except Exception:
-            with contextlib.suppress(RuntimeError):  # It would only say that the capture had failed.
-                graph.capture_end()
-            raise
-        graph.capture_end()
+        graph, results = _captured(calls)
         samples: list[float] = []
         while len(samples) < (3 if samples and samples[0] > SLOW_US else ROUNDS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -81,6 +89,7 @@ class GpuClock:
         call()
         return torch.cuda.max_memory_allocated() - before
 
+    @without_collection()
     def launch_us(self, calls: Calls) -> float:
         """The device time of a call that uses no autograd, by Triton's own tool."""
         from triton.testing import do_bench_cudagraph

@@ -1,4 +1,5 @@
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
@@ -44,9 +45,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _isolated():
+def _isolated(request):
     torch.manual_seed(0)
     clear_caches()
+    if torch.cuda.is_available() and any(map(request.node.get_closest_marker, ("gpu", "either"))):
+        gc.collect()  # Kernels that earlier tests have dropped are unloaded when collected, and that ruins a capture.
     yield
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 from unittest import mock
 
 import pytest
@@ -33,6 +34,15 @@ def test_a_shape_first_seen_during_graph_capture_replays_right(name, kernels):
     x.copy_(sample(7, 10))
     graph.replay()
     torch.testing.assert_close(got, step(stock, x), rtol=1e-4, atol=1e-4)
+
+
+@gpu
+def test_no_garbage_is_collected_while_a_kernel_compiles(kernels, monkeypatch):
+    """It may hold kernels, and unloading one would ruin a capture."""
+    states, compile_it = [], launch.Launch._compiled
+    monkeypatch.setattr(launch.Launch, "_compiled", lambda *given: states.append(gc.isenabled()) or compile_it(*given))
+    TF.channel_shuffle(sample(), 2)
+    assert states == [False] and gc.isenabled()
 
 
 @gpu

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import os
 import re
 import subprocess
@@ -54,6 +55,18 @@ def inline(function: Callable[..., Any]) -> Any:
     The interpreter takes it undecorated: it spends a millisecond patching the language on each call of a jitted one.
     """
     return _jit(function) if HAS_TRITON and not INTERPRETING else function
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Holds off the cyclic collector. It unloads the kernels that anyone has dropped, which ruins a graph's capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def spills_when_loaded(compiled: Any) -> int:

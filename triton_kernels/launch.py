@@ -24,6 +24,7 @@ from tilegrad.triton_kernels.compat import (
     runner_of,
     spills_when_loaded,
     tl,
+    without_collection,
 )
 from tilegrad.triton_kernels.layout import Ints, Layout, inner_product, with_item
 
@@ -165,8 +166,9 @@ class Launch:
             self.options["maxnreg"] = higher[0]
 
     def _compile_and_launch(self, arguments: tuple[Any, ...]) -> None:
-        self._compiled(arguments, spills_when_loaded)
-        self.runner = runner_of(self.kernel[self.grid](*arguments, **self.options), self.grid)
+        with without_collection():  # A compile makes enough objects to set it off.
+            self._compiled(arguments, spills_when_loaded)
+            self.runner = runner_of(self.kernel[self.grid](*arguments, **self.options), self.grid)
 
     def run(self, values: list[Any]) -> None:
         self.runner(self.tensors_of(values) + self.scalars)
