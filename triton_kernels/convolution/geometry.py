@@ -1,4 +1,4 @@
-"""The geometry of a convolution, on the host and as the kernels see it."""
+"""The geometry of a convolution, on the host and as the kernels see it. A sequence, (N, C, L), is a map of one row."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from tilegrad.triton_kernels.compat import inline, tl
 from tilegrad.triton_kernels.launch import Operand
-from tilegrad.triton_kernels.layout import Ints, Layout, dense, memory_order, same_addresses
+from tilegrad.triton_kernels.layout import Ints, Layout, dense, is_channels_last, memory_order, same_addresses
 from tilegrad.triton_kernels.primitives import Number, cast_to, constant, read, runtime, stride, widen
 
 CHANNELS, COLUMNS = 1, 3  # axes
+MAX_PHASES = 64
 
 
 class Geometry(NamedTuple):
@@ -25,7 +28,7 @@ class Geometry(NamedTuple):
     right: int
     groups: int
     padding_follows_size: bool = False  # as "same" does with a stride. A recorded call must work it out anew.
-    channels_last: bool = False  # the memory format of the output and of the input gradient
+    channels_last: bool = False  # the memory format of the output, and of a map's input gradient
 
     @property
     def strides(self) -> tuple[int, int]:
@@ -36,13 +39,49 @@ class Geometry(NamedTuple):
         return self.row_dilation, self.column_dilation
 
     @property
-    def order(self) -> Ints:
-        return (0, 2, 3, 1) if self.channels_last else (0, 1, 2, 3)
+    def output_padding(self) -> tuple[int, int]:
+        """A transposed convolution's, which has been taken off `bottom` and `right`."""
+        return self.top - self.bottom, self.left - self.right
+
+    def laid_out(self, shape: Sequence[int], dtype: torch.dtype) -> Layout:
+        return _in_format(shape, self.channels_last, dtype)
+
+    def _axes(self, shape: Sequence[int], filter_shape: Sequence[int]) -> list[tuple[int, int, int]]:
+        """For each spatial axis: the size, the stride, and by how much the filter exceeds the padding."""
+        rows = self.row_stride, self.row_dilation, self.top + self.bottom
+        columns = self.column_stride, self.column_dilation, self.left + self.right
+        axes = zip(shape[2:], filter_shape[2:], (rows, columns)[4 - len(shape) :], strict=True)
+        return [(size, stride, dilation * (taps - 1) + 1 - padding) for size, taps, (stride, dilation, padding) in axes]
 
     def out_shape(self, x_shape: Sequence[int], filter_shape: Sequence[int]) -> Ints:
-        rows = x_shape[2] + self.top + self.bottom - self.row_dilation * (filter_shape[2] - 1) - 1
-        columns = x_shape[3] + self.left + self.right - self.column_dilation * (filter_shape[3] - 1) - 1
-        return x_shape[0], filter_shape[0], rows // self.row_stride + 1, columns // self.column_stride + 1
+        sizes = [(size - excess) // stride + 1 for size, stride, excess in self._axes(x_shape, filter_shape)]
+        return x_shape[0], filter_shape[0], *sizes
+
+    def transposed_shape(self, x_shape: Sequence[int], filter_shape: Sequence[int]) -> Ints:
+        sizes = [(size - 1) * stride + excess for size, stride, excess in self._axes(x_shape, filter_shape)]
+        return x_shape[0], filter_shape[1] * self.groups, *sizes
+
+
+def _in_format(shape: Sequence[int], channels_last: bool, dtype: torch.dtype) -> Layout:
+    return dense(shape, (0, *range(2, len(shape)), 1) if channels_last else range(len(shape)), dtype)
+
+
+def has_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """For a sequence that means the transposed view of an (N, L, C) tensor."""
+    return memory_order(shape, strides)[-1] == 1
+
+
+def leads_to_channels_last(x: Layout, weight: Layout) -> bool:
+    """As in PyTorch, a map's result is channels_last if x or the filter is. A sequence's lies like x."""
+    return has_channels_last(x.shape, x.strides) or is_channels_last(weight.shape, weight.strides)
+
+
+def as_maps(tensor: Any) -> Any:
+    """The `Operand` of a sequence or of its filters, with a row. Any other stays as it is."""
+    if tensor is None or len(tensor.shape) != 3:
+        return tensor
+    (images, channels, steps), (*outer, step_stride) = tensor.shape, tensor.strides
+    return tensor._replace(shape=(images, channels, 1, steps), strides=(*outer, 0, step_stride))
 
 
 class Gradients(NamedTuple):
@@ -54,15 +93,20 @@ class Gradients(NamedTuple):
 
 
 def output_layout(geometry: Geometry, x: Layout, filter_shape: Sequence[int]) -> Layout:
-    return dense(geometry.out_shape(x.shape, filter_shape), geometry.order, x.dtype)
+    return geometry.laid_out(geometry.out_shape(x.shape, filter_shape), x.dtype)
+
+
+def transposed_layout(geometry: Geometry, x: Layout, filter_shape: Sequence[int]) -> Layout:
+    return geometry.laid_out(geometry.transposed_shape(x.shape, filter_shape), x.dtype)
 
 
 def gradient_layouts(geometry: Geometry, x: Layout, weight: Layout) -> Gradients:
-    """DDP wants dw to have the filter's strides, on axes of length 1 too."""
+    """DDP wants dw to have the filter's strides, on axes of length 1 too. A sequence's gradient lies as it does."""
     dw = dense(weight.shape, memory_order(weight.shape, weight.strides), weight.dtype)
     if same_addresses(weight, dw.strides):
         dw = weight
-    return Gradients(dense(x.shape, geometry.order, x.dtype), dw, Layout(weight.shape[:1], (1,), weight.dtype))
+    channels_last = has_channels_last(x.shape, x.strides) if len(x.shape) == 3 else geometry.channels_last
+    return Gradients(_in_format(x.shape, channels_last, x.dtype), dw, Layout(weight.shape[:1], (1,), weight.dtype))
 
 
 class Taps(NamedTuple):
@@ -86,6 +130,7 @@ class Stencil(NamedTuple):
     columns: Taps
     fan_out: int = 1  # filters that read each source channel
     fan_in: int = 1  # filters summed into each output channel
+    phases: int = 1  # see `in_phases`
 
     @property
     def taps(self) -> int:
@@ -94,14 +139,23 @@ class Stencil(NamedTuple):
     def transposed(self) -> Stencil:
         return Stencil(self.rows.transposed(), self.columns.transposed(), self.fan_in, self.fan_out)
 
+    def in_phases(self) -> Stencil:
+        """At stride 1, every d-th row makes a map of its own, on which a filter of dilation d is undilated."""
+        size, down, up, dilation, pad = self.rows
+        if down > 1 or up > 1 or size == 1 or pad % dilation or not 1 < dilation <= MAX_PHASES:
+            return self
+        return self._replace(rows=Taps(size, 1, 1, 1, pad // dilation), phases=dilation)
+
     def as_constants(self) -> Stencil:
         rows, columns = (Taps(*map(tl.constexpr, taps)) for taps in (self.rows, self.columns))
-        return Stencil(rows, columns, tl.constexpr(self.fan_out), tl.constexpr(self.fan_in))
+        return Stencil(rows, columns, *map(tl.constexpr, self[2:]))
 
 
 def stencil_of(geometry: Geometry, filter_shape: Ints) -> Stencil:
-    rows = Taps(filter_shape[2], geometry.row_stride, 1, geometry.row_dilation, geometry.top)
-    columns = Taps(filter_shape[3], geometry.column_stride, 1, geometry.column_dilation, geometry.left)
+    rows = Taps(
+        filter_shape[2] if len(filter_shape) == 4 else 1, geometry.row_stride, 1, geometry.row_dilation, geometry.top
+    )
+    columns = Taps(filter_shape[-1], geometry.column_stride, 1, geometry.column_dilation, geometry.left)
     return Stencil(rows, columns, filter_shape[0] // geometry.groups)
 
 
@@ -163,6 +217,29 @@ def read_map(numbers: Map, INDEX: tl.constexpr) -> Map:
         read(numbers.row_stride, INDEX),
         read(numbers.column_stride, INDEX),
     )
+
+
+@inline
+def read_phase(
+    tensor: tl.tensor, numbers: Map, number: tl.tensor, PHASES: tl.constexpr, INDEX: tl.constexpr
+) -> tl.tuple:
+    """The start and the map of every PHASES-th row, from row `number % PHASES` on."""
+    maps = read_map(numbers, INDEX)
+    if PHASES > 1:
+        first = number % PHASES
+        tensor += first * maps.row_stride
+        rows, row_stride = (maps.rows - first + (PHASES - 1)) // PHASES, maps.row_stride * PHASES
+        maps = Map(
+            maps.images,
+            maps.channels,
+            rows,
+            maps.columns,
+            maps.image_stride,
+            maps.channel_stride,
+            row_stride,
+            maps.column_stride,
+        )
+    return tensor, maps
 
 
 @inline

@@ -32,6 +32,7 @@ class Lanes(NamedTuple):
     slot_bits: tl.constexpr  # and that power
     loads_pairs: tl.constexpr  # whether two source columns are loaded as one vector
     stores_pairs: tl.constexpr  # and two output columns stored as one
+    in_one_image: tl.constexpr  # whether a block of lanes never spans two, which spares each lane a division
 
 
 def has_pairs(maps: Operand, axis: int) -> bool:
@@ -39,7 +40,9 @@ def has_pairs(maps: Operand, axis: int) -> bool:
     return maps.is_aligned and vector_multiple(maps, axis) % 2 == 0
 
 
-def lanes_of(stencil: Stencil, tile: dict[str, Any], source: Operand, out: Operand) -> Lanes:
+def lanes_of(
+    stencil: Stencil, tile: dict[str, Any], source: Operand, out: Operand, in_one_image: bool = False
+) -> Lanes:
     """An input gradient's lane spans whole strides, so that every lane skips the same taps."""
     taps, width = stencil.columns, tile.get("columns", 1)
     columns, advance = width * taps.up, width * taps.down
@@ -64,7 +67,7 @@ def lanes_of(stencil: Stencil, tile: dict[str, Any], source: Operand, out: Opera
         first_unsure,
         reads,
     )
-    fields += slots, slots.bit_length() - 1, loads_pairs, stores_pairs
+    fields += slots, slots.bit_length() - 1, loads_pairs, stores_pairs, in_one_image
     return Lanes(*(tuple(map(tl.constexpr, it)) if isinstance(it, list) else tl.constexpr(it) for it in fields))
 
 
@@ -87,16 +90,20 @@ def part(values: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple
 
 @inline
 def lanes_in_image(dst: Map, lanes: Lanes) -> tl.tensor:
-    return (dst.columns + (lanes.columns - 1)) // lanes.columns
+    WHOLE: tl.constexpr = lanes.count if lanes.in_one_image else 1
+    return (dst.columns + (lanes.columns * WHOLE - 1)) // (lanes.columns * WHOLE) * WHOLE
 
 
 @inline
 def place_lanes(first_lane: tl.tensor, channel: tl.tensor, src: Map, dst: Map, lanes: Lanes) -> tl.tuple:
     """Each lane's image, its first source and output columns, and a mask for each of its source and output columns."""
-    lane = first_lane + tl.arange(0, lanes.count)[:, None]
-    image, number = lane // lanes_in_image(dst, lanes), lane % lanes_in_image(dst, lanes)
+    lane, each_image = tl.arange(0, lanes.count)[:, None], lanes_in_image(dst, lanes)
+    if lanes.in_one_image:
+        image, number = first_lane // each_image, first_lane % each_image + lane
+    else:
+        image, number = (first_lane + lane) // each_image, (first_lane + lane) % each_image
     source_column, out_column = number * lanes.advance, number * lanes.columns
-    live = (image < dst.images) & (channel < dst.channels)
+    live = (out_column < dst.columns if lanes.in_one_image else image < dst.images) & (channel < dst.channels)
     in_source: tl.tuple = ()
     for index in tl.static_range(len(lanes.offsets)):
         mask = live
@@ -174,22 +181,39 @@ def load_step(
 
 
 @inline
-def split_taps(block: tl.tensor, lanes: Lanes) -> tl.tuple:
-    """A tile for each tap, from a block of channels by taps. That is one pass through shared memory."""
-    whole = tl.reshape(block, (1, lanes.channels, lanes.slots))
-    parts: tl.tuple = (tl.broadcast_to(whole, (lanes.count, lanes.channels, lanes.slots)),)
-    for _ in tl.static_range(lanes.slot_bits):
+def split_tiles(block: tl.tensor, lanes: Lanes, BITS: tl.constexpr) -> tl.tuple:
+    """A tile for each of the 2^BITS places along the last axis of a block."""
+    parts: tl.tuple = (block,)
+    for _ in tl.static_range(BITS):
         evens: tl.tuple = ()
         odds: tl.tuple = ()
         for index in tl.static_range(len(parts)):
-            pairs = tl.reshape(parts[index], (lanes.count, lanes.channels, lanes.slots // (2 * len(parts)), 2))
+            pairs = tl.reshape(parts[index], (lanes.count, lanes.channels, block.shape[2] // (2 * len(parts)), 2))
             even, odd = tl.split(pairs)
             evens, odds = evens + (even,), odds + (odd,)
         parts = evens + odds
     tiles: tl.tuple = ()
-    for index in tl.static_range(lanes.slots):
+    for index in tl.static_range(len(parts)):
         tiles = tiles + (tl.reshape(parts[index], (lanes.count, lanes.channels)),)
     return tiles
+
+
+@inline
+def join_tiles(tiles: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    """The reverse, with an axis of two for each bit."""
+    for _ in tl.static_range(BITS):
+        joined: tl.tuple = ()
+        for index in tl.static_range(len(tiles) // 2):
+            joined = joined + (tl.join(tiles[index], tiles[index + len(tiles) // 2]),)
+        tiles = joined
+    return tiles[0]
+
+
+@inline
+def split_taps(block: tl.tensor, lanes: Lanes) -> tl.tuple:
+    """A tile for each tap, from a block of channels by taps. That is one pass through shared memory."""
+    whole = tl.reshape(block, (1, lanes.channels, lanes.slots))
+    return split_tiles(tl.broadcast_to(whole, (lanes.count, lanes.channels, lanes.slots)), lanes, lanes.slot_bits)
 
 
 @inline
@@ -198,12 +222,7 @@ def sum_lanes(tiles: tl.tuple, lanes: Lanes) -> tl.tensor:
     parts: tl.tuple = ()
     for index in tl.static_range(lanes.slots):
         parts = parts + (tiles[index] if index < len(tiles) else tl.zeros_like(tiles[0]),)
-    for _ in tl.static_range(lanes.slot_bits):
-        joined: tl.tuple = ()
-        for index in tl.static_range(len(parts) // 2):
-            joined = joined + (tl.join(parts[index], parts[index + len(parts) // 2]),)
-        parts = joined
-    return tl.sum(parts[0], 0)
+    return tl.sum(join_tiles(parts, lanes.slot_bits), 0)
 
 
 @inline

@@ -1,23 +1,26 @@
-"""Plans a convolution, its input gradient and its filter gradient, each on the kernel that suits it."""
+"""Plans a convolution, its transpose and its gradients, each on the kernel that suits it."""
 
 from __future__ import annotations
 
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from tilegrad.triton_kernels.compat import Config
-from tilegrad.triton_kernels.convolution import banded, direct, gemm, sliding, sliding_tiles
+from tilegrad.triton_kernels.convolution import banded, direct, gemm, sequence, sliding, sliding_tiles
 from tilegrad.triton_kernels.convolution.geometry import (
     Geometry,
     Gradients,
     Stencil,
+    as_maps,
     gradient_layouts,
+    has_channels_last,
     output_layout,
     stencil_of,
+    transposed_layout,
 )
-from tilegrad.triton_kernels.convolution.problem import Correlation, FilterGradient
+from tilegrad.triton_kernels.convolution.problem import BothGradients, Correlation, FilterGradient
 from tilegrad.triton_kernels.convolution.routes import expected_gains
 from tilegrad.triton_kernels.launch import LimitError, Needs, Operand, Plan, Planner
 from tilegrad.triton_kernels.layout import Ints, is_channels_last, next_power_of_2
@@ -26,7 +29,13 @@ from tilegrad.triton_kernels.tuning import bucket
 MAX_FILTER_SIDE = 127
 MAX_SPACING = 2**16  # stride, dilation and padding
 
-KERNELS: dict[str, ModuleType] = {"sliding": sliding, "banded": banded, "direct": direct, "gemm": gemm}
+KERNELS: dict[str, ModuleType] = {
+    "sliding": sliding,
+    "banded": banded,
+    "direct": direct,
+    "gemm": gemm,
+    "sequence": sequence,
+}
 
 
 class FilterSettings(NamedTuple):
@@ -47,27 +56,43 @@ def check_limits(geometry: Geometry, filter_shape: Ints) -> None:
 def _choose(
     plan: Plan, part: str, settings: FilterSettings, x: Operand, weight: Operand, candidates: list[Config]
 ) -> Config:
+    """`x` is the convolution's input, and so a transposed one's output."""
     geometry, allow_tf32 = settings
-    filters, group_channels, height, width = weight.shape
+    filters, group_channels, height, width = as_maps(weight).shape
+    names = ["nchw", "nhwc"][geometry.channels_last]
+    if len(x.shape) == 3:
+        names = "-".join(["ncl", "nlc"][it] for it in (has_channels_last(x.shape, x.strides), geometry.channels_last))
     traits = (
         f"{group_channels}to{filters // geometry.groups}" + ("tf32" if allow_tf32 else ""),
         "k{}x{}s{}x{}d{}x{}".format(height, width, *geometry.strides, *geometry.dilations),
-        "nhwc" if geometry.channels_last else "nchw",
-        f"w{next_power_of_2(x.shape[3])}c{next_power_of_2(x.shape[1])}",
+        names,
+        f"w{next_power_of_2(x.shape[-1])}c{next_power_of_2(x.shape[1])}",
     )
-    gain = getattr(expected_gains(geometry, x.layout, weight.shape, allow_tf32), part)
-    return plan.choose(bucket(f"conv2d_{part}", x.dtype, x.numel, *traits), candidates, gain)
+    gains = expected_gains(geometry, x.layout, weight.shape, allow_tf32)
+    gain = {**gains._asdict(), "transposed": gains.input_grad, "both_grads": gains.both_grads}[part]
+    return plan.choose(bucket(f"conv{len(x.shape) - 2}d_{part}", x.dtype, x.numel, *traits), candidates, gain)
 
 
-def _correlate(plan: Plan, part: str, geometry: Geometry, x: Operand, problem: Correlation) -> list[Operand]:
-    check_limits(geometry, problem.weight.shape)
-    by_rows, by_bands = sliding_tiles.correlation_candidates(problem), banded.correlation_candidates(problem)
-    is_banded = _suits_bands(problem.out, problem.stencil) and 8 < problem.out.shape[3] <= 32
-    candidates = by_bands + by_rows if is_banded else by_rows + by_bands
-    candidates = candidates or direct.correlation_candidates(problem)
-    config = _choose(plan, part, FilterSettings(geometry, False), x, problem.weight, candidates)
+def _correlate(plan: Plan, part: str, geometry: Geometry, x: Operand, *tensors: Any) -> list[Operand]:
+    """From the source, the filters, the bias and the result."""
+    weight, is_flipped = tensors[1], part != "forward"
+    check_limits(geometry, weight.shape)
+    stencil = stencil_of(geometry, weight.shape)
+    source, filters, bias, out = map(as_maps, tensors)
+    problem = Correlation(
+        source, filters, bias, out, stencil.transposed() if is_flipped else stencil, is_flipped, plan.card
+    )
+    if len(x.shape) == 3:
+        candidates = sequence.correlation_candidates(problem)
+    else:
+        by_rows, by_bands = sliding_tiles.correlation_candidates(problem), banded.correlation_candidates(problem)
+        is_banded = _suits_bands(out, stencil) and 8 < out.shape[3] <= 32
+        candidates = by_bands + by_rows if is_banded else by_rows + by_bands
+    if not candidates or geometry.row_dilation > 1:
+        candidates += direct.correlation_candidates(problem)
+    config = _choose(plan, part, FilterSettings(geometry, False), x, weight, candidates)
     KERNELS[config.kwargs["kernel"]].correlate(plan, problem, config)
-    return [problem.out]
+    return [tensors[3]]
 
 
 @Planner
@@ -76,8 +101,7 @@ def plan_forward(
 ) -> list[Operand]:
     """For depthwise filters only."""
     out = plan.allocate(output_layout(geometry, x.layout, weight.shape))
-    problem = Correlation(x, weight, bias, out, stencil_of(geometry, weight.shape), flipped=False, card=plan.card)
-    return _correlate(plan, "forward", geometry, x, problem)
+    return _correlate(plan, "forward", geometry, x, x, weight, bias, out)
 
 
 @Planner
@@ -86,16 +110,16 @@ def plan_input_grad(
 ) -> list[Operand]:
     """For depthwise filters only. `x` gives the result its shape."""
     dx = plan.allocate(gradient_layouts(geometry, x.layout, weight.layout).x)
-    problem = Correlation(
-        grad,
-        weight,
-        None,
-        dx,
-        stencil_of(geometry, weight.shape).transposed(),
-        flipped=True,
-        card=plan.card,
-    )
-    return _correlate(plan, "input_grad", geometry, x, problem)
+    return _correlate(plan, "input_grad", geometry, x, grad, weight, None, dx)
+
+
+@Planner
+def plan_transposed(
+    plan: Plan, geometry: Geometry, needs: Needs, x: Operand, weight: Operand, bias: Operand | None
+) -> list[Operand]:
+    """For one output channel in each group. It is an input gradient with a bias."""
+    out = plan.allocate(transposed_layout(geometry, x.layout, weight.shape))
+    return _correlate(plan, "transposed", geometry, out, x, weight, bias, out)
 
 
 @Planner
@@ -107,16 +131,48 @@ def plan_filter_grad(
     layouts = gradient_layouts(settings.geometry, x.layout, weight.layout)
     dw, dbias = plan.allocate(layouts.weight), plan.allocate(layouts.bias) if needs.bias else None
     stencil = stencil_of(settings.geometry, weight.shape)
-    problem = FilterGradient(x, grad, dw, dbias, stencil, settings.allow_tf32, plan.card)
-    by_rows, by_bands = sliding_tiles.filter_candidates(problem), banded.filter_candidates(problem)
-    is_banded = _suits_bands(x, stencil) and (8 if stencil.rows.size > 3 else 16) < x.shape[3] <= 64
-    candidates = by_bands + by_rows if is_banded else by_rows + by_bands
-    config = _choose(plan, "filter_grad", settings, x, weight, candidates or gemm.filter_candidates(problem))
+    problem = FilterGradient(as_maps(x), as_maps(grad), as_maps(dw), dbias, stencil, settings.allow_tf32, plan.card)
+    if len(x.shape) == 3:
+        candidates = sequence.filter_candidates(problem)
+    else:
+        by_rows, by_bands = sliding_tiles.filter_candidates(problem), banded.filter_candidates(problem)
+        is_banded = _suits_bands(x, stencil) and (8 if stencil.rows.size > 3 else 16) < x.shape[3] <= 64
+        candidates = by_bands + by_rows if is_banded else by_rows + by_bands
+    if not candidates or settings.geometry.row_dilation > 1:
+        candidates += gemm.filter_candidates(problem)
+    config = _choose(plan, "filter_grad", settings, x, weight, candidates)
     KERNELS[config.kwargs["kernel"]].filter_gradient(plan, problem, config)
     return [dw, dbias]
+
+
+def has_one_pass(geometry: Geometry, filter_shape: Ints) -> bool:
+    """Whether `plan_both_grads` takes a convolution. Its kernel needs each step of grad in some window of x."""
+    if len(filter_shape) != 3 or filter_shape[:2] != (geometry.groups, 1) or filter_shape[2] > sequence.FEW_TAPS:
+        return False
+    is_plain = geometry.column_stride == geometry.column_dilation == 1
+    return is_plain and max(geometry.left, geometry.right) < filter_shape[2]
+
+
+@Planner
+def plan_both_grads(
+    plan: Plan, geometry: Geometry, needs: Gradients, grad: Operand, x: Operand, weight: Operand
+) -> list[Operand | None]:
+    """dx, dw and, if needed, the bias gradient, from one pass over grad."""
+    layouts = gradient_layouts(geometry, x.layout, weight.layout)
+    results = [plan.allocate(layout) if need else None for layout, need in zip(layouts, needs, strict=True)]
+    grads, maps, filters, dx, dw, dbias = map(as_maps, (grad, x, weight, *results))
+    problem = BothGradients(
+        grads, maps, filters, dx, dw, dbias, stencil_of(geometry, weight.shape).transposed(), plan.card
+    )
+    candidates = sequence.both_gradients_candidates(problem)
+    sequence.both_gradients(
+        plan, problem, _choose(plan, "both_grads", FilterSettings(geometry, False), x, weight, candidates)
+    )
+    return results
 
 
 def _suits_bands(maps: Operand, stencil: Stencil) -> bool:
     """On an H100 tensor cores win for small filters too, in NCHW half precision, on maps of the right width."""
     is_half = maps.dtype in (torch.float16, torch.bfloat16)
-    return is_half and not is_channels_last(maps.shape, maps.strides) and stencil.rows.size == stencil.columns.size > 1
+    is_square = stencil.rows.size == stencil.columns.size > 1 and stencil.fan_out == 1
+    return is_half and is_square and not is_channels_last(maps.shape, maps.strides)

@@ -67,12 +67,12 @@ class FilterGradient(NamedTuple):
     def scalars(self, x_axis: int, grad_axis: int, fixed_pitch: bool = False) -> tuple[object, ...]:
         """The arguments that follow x, grad and the partial sums in every filter gradient kernel."""
         maps = map_of(self.x, x_axis, fixed_pitch), map_of(self.grad, grad_axis, fixed_pitch)
-        row = _part_sizes(self.dw, self.dbias)
+        row = part_sizes(self.dw, self.dbias)
         return *maps, filter_strides(self.dw), row, self.stencil.as_constants(), self.dbias is not None
 
 
 class BothGradients(NamedTuple):
-    """Of a depthwise convolution in a run, whose x and dx are dense. `stencil` is the input gradient's."""
+    """Of a depthwise convolution, in one pass. In a run, x and dx are dense. `stencil` is the input gradient's."""
 
     grad: Operand
     x: Operand
@@ -82,15 +82,15 @@ class BothGradients(NamedTuple):
     dbias: Operand | None
     stencil: Stencil
     card: Card
-    fusion: Fusion
-    is_final: bool  # false if the batch's statistics must still correct dx
+    fusion: Fusion = Fusion()
+    is_final: bool = True  # false if the batch's statistics must still correct dx
 
     def scalars(self, grad_axis: int, x_axis: int, fixed_pitch: bool = False) -> tuple[object, ...]:
         maps = map_of(self.grad, grad_axis, fixed_pitch), map_of(self.x, x_axis, fixed_pitch)
         strides = (filter_strides(it, flipped=True) for it in (self.weight, self.dw or self.weight))
-        row = _part_sizes(self.weight, self.dbias)
+        row = part_sizes(self.weight, self.dbias)
         return *maps, *strides, row, self.stencil.as_constants(), self.dbias is not None
 
 
-def _part_sizes(dw: Operand, dbias: Operand | None) -> tuple[object, ...]:
+def part_sizes(dw: Operand, dbias: Operand | None) -> tuple[object, ...]:
     return runtime(dw.numel), runtime(dw.numel + (dbias.numel if dbias else 0))

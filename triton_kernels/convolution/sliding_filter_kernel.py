@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilegrad.triton_kernels.compat import inline, kernel, tl
-from tilegrad.triton_kernels.convolution.geometry import Map, Stencil, element, read_map
+from tilegrad.triton_kernels.convolution.geometry import Map, Stencil, element, read_phase
 from tilegrad.triton_kernels.convolution.lanes import (
     Lanes,
     lanes_in_image,
@@ -97,10 +97,12 @@ def sliding_filter_kernel(
 
     Each step reads one row of grad and DOWN rows of x, which meet the last SPAN rows of grad.
     """
-    src, dst = read_map(x_map, INDEX), read_map(grad_map, INDEX)
+    strip = tl.program_id(2).to(INDEX)
+    x, src = read_phase(x, x_map, strip, stencil.phases, INDEX)
+    grad, dst = read_phase(grad, grad_map, strip, stencil.phases, INDEX)
     first_channel = tl.program_id(0).to(INDEX) * lanes.channels
     channel = first_channel + tl.arange(0, lanes.channels)[None, :]
-    low = tl.program_id(2).to(INDEX) * read(strip_rows, INDEX)
+    low = strip // stencil.phases * read(strip_rows, INDEX)
     share = Share(x, grad, src, dst, first_channel, channel, low, tl.minimum(low + read(strip_rows, INDEX), dst.rows))
     zero = tl.full((lanes.count, lanes.channels), 0, parts.dtype.element_ty)
     sums, bias_sum = _tap_sums(share, zero, stencil, lanes, INDEX, UNROLL)

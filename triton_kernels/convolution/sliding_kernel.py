@@ -5,7 +5,7 @@ registers, so each source value is loaded about once, and not once for each tap.
 from __future__ import annotations
 
 from tilegrad.triton_kernels.compat import inline, kernel, tl
-from tilegrad.triton_kernels.convolution.geometry import Map, Stencil, element, initial_sums, read_map
+from tilegrad.triton_kernels.convolution.geometry import Map, Stencil, element, initial_sums, read_phase
 from tilegrad.triton_kernels.convolution.lanes import (
     SKIPPED,
     Lanes,
@@ -125,14 +125,16 @@ def sliding_kernel(
     SOURCE_ORIGIN: tl.constexpr = -stencil.rows.pad if UP == 1 else 0
     OUT_ORIGIN: tl.constexpr = 1 - SPAN if UP == 1 else stencil.rows.pad + 1 - stencil.rows.size
 
-    src, dst = read_map(source_map, INDEX), read_map(out_map, INDEX)
+    strip = tl.program_id(1).to(INDEX)
+    source, src = read_phase(source, source_map, strip, stencil.phases, INDEX)
+    out, dst = read_phase(out, out_map, strip, stencil.phases, INDEX)
     program, channel_blocks = tl.program_id(0).to(INDEX), (dst.channels + (lanes.channels - 1)) // lanes.channels
     first_channel = program % channel_blocks * lanes.channels
     channel = first_channel + tl.arange(0, lanes.channels)[None, :]
     first_lane = program // channel_blocks * lanes.count
     image, source_column, out_column, in_source, in_out = place_lanes(first_lane, channel, src, dst, lanes)
 
-    low = tl.program_id(1).to(INDEX) * read(strip_rows, INDEX)
+    low = strip // stencil.phases * read(strip_rows, INDEX)
     high = tl.minimum(low + read(strip_rows, INDEX), dst.rows)
     padding_steps = tl.maximum(tl.minimum(-SOURCE_ORIGIN // DOWN, SPAN - 1), 0)
     first_step = tl.maximum((low + (UP - OUT_ORIGIN - OPEN)) // UP, padding_steps)

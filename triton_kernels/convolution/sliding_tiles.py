@@ -30,8 +30,8 @@ BACKWARD_SPARE = 14  # registers for each channel that ptxas was seen to need be
 MIN_WIDE_PROGRAMS = 2.5  # for each multiprocessor
 
 
-def _fits(stencil: Stencil) -> bool:
-    rows, columns = stencil.rows, stencil.columns
+def fits(stencil: Stencil) -> bool:
+    rows, columns = stencil.in_phases().rows, stencil.columns
     is_small = stencil.taps <= MAX_TAPS and max(rows.size, columns.size) <= MAX_SIDE
     is_undilated = rows.dilation == 1 or rows.size == 1
     return is_small and is_undilated and max(rows.down, rows.up) <= MAX_STRIDE and stencil.fan_in == 1
@@ -137,7 +137,7 @@ def _with_fusion(held: Callable[[Stencil, int], int], problem: Correlation | Bot
 
 
 def correlation_candidates(problem: Correlation) -> list[Config]:
-    if not _fits(problem.stencil):
+    if not fits(problem.stencil):
         return []
     stencil, columns, dtype = problem.stencil, problem.out.shape[3], problem.out.dtype
     span, taps = open_rows(stencil), stencil.taps
@@ -166,7 +166,7 @@ def correlation_candidates(problem: Correlation) -> list[Config]:
 
 def filter_candidates(problem: FilterGradient) -> list[Config]:
     """`programs` is the most that a launch may have. Each walks as many blocks of lanes as that leaves it."""
-    if problem.dw.shape[1] != 1 or not _fits(problem.stencil):
+    if problem.dw.shape[1] != 1 or not fits(problem.stencil):
         return []
     stencil, (_, channels, _, columns), dtype = problem.stencil, problem.grad.shape, problem.x.dtype
     is_3x3, count = stencil.taps <= 9, problem.card.multiprocessors

@@ -90,7 +90,7 @@ def is_fusable(geometry: Geometry, channels: int, filter_shape: Sequence[int]) -
 def input_layout(run: NormRun, x: Layout) -> Layout:
     """The dense layout in which x is taken, and its gradient given. A lone norm's output has it too."""
     if run.geometry:
-        return dense(x.shape, run.geometry.order, x.dtype)
+        return run.geometry.laid_out(x.shape, x.dtype)
     is_transposed = len(x.shape) not in (4, 5) and x.strides[1] == 1 and math.prod(x.shape[2:]) > 1
     order = (0, *range(2, len(x.shape)), 1) if is_transposed else format_order(x.shape, x.strides)
     layout = dense(x.shape, order, x.dtype)
