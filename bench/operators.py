@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from tilegrad import layers
+from tilegrad.bench.convolutions import conv1d, conv2d, conv_transpose2d
 from tilegrad.bench.norms import batch_norm_act, batch_norm_act_conv2d
-from tilegrad.bench.operation import Function, Operation
+from tilegrad.bench.operation import Operation
 from tilegrad.layers import functional as TF
 from tilegrad.triton_kernels.layout import Ints
 
@@ -151,36 +152,6 @@ def divide_grad_grad(shape: Ints, divisor: Ints | None = None) -> Operation:
     return Operation([divisor, shape, shape, shape, divisor], TF.divide_grad_grad, eager, phases=("forward",))
 
 
-def conv2d(
-    shape: Ints, filter: int | Ints = 3, stride: int = 1, group_channels: int = 1, bias: int = 0, autocast: int = 0
-) -> Operation:
-    """The module is a converted `nn.Conv2d`, which may step aside."""
-    height, width = (filter, filter) if isinstance(filter, int) else filter
-    channels = shape[1]
-    options: dict[str, Any] = {
-        "stride": stride,
-        "padding": (height // 2, width // 2),
-        "groups": channels // group_channels,
-    }
-
-    def module(x: Tensor, *parameters: nn.Parameter) -> Function:
-        layer = nn.Conv2d(channels, channels, (height, width), bias=bool(bias), device="meta", **options)
-        layer.weight, layer.bias = (*parameters, None)[:2]  # type: ignore[assignment]
-        layers.convert(layer)
-        return lambda x, *_: layer(x)
-
-    shapes = [shape, (channels, group_channels, height, width), *([(channels,)] if bias else [])]
-    phases = "forward", "input_grad", "filter_grad", "step", "second"
-    return Operation(
-        shapes,
-        functools.partial(TF.conv2d, **options),
-        functools.partial(F.conv2d, **options),
-        module,
-        phases,
-        bool(autocast),
-    )
-
-
 OPERATIONS: dict[str, Callable[..., Operation]] = {
     make.__name__: make  # type: ignore[misc]
     for make in (
@@ -194,7 +165,9 @@ OPERATIONS: dict[str, Callable[..., Operation]] = {
         divide,
         divide_grad,
         divide_grad_grad,
+        conv1d,
         conv2d,
+        conv_transpose2d,
         batch_norm_act,
         batch_norm_act_conv2d,
     )

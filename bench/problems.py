@@ -69,7 +69,7 @@ def check_plan(plan: Plan, operands: Sequence[Any], want: Sequence[torch.Tensor 
         tensor for tensor in (*operands, *got) if isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
     ]
     allowed = max(
-        (allowed_error(it.dtype, allow_tf32=any("conv2d" in it.key for it in plan.choices)) for it in tensors),
+        (allowed_error(it.dtype, allow_tf32=any("conv" in it.key for it in plan.choices)) for it in tensors),
         default=0,
     )
     if breach := guards.breach():

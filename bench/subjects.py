@@ -25,7 +25,11 @@ CHECKED_IMAGES = 4
 MODEL_ERROR = 1e-6  # of the largest gradient, in float64
 
 
-def _random(shape: Sequence[int], case: BenchCase, dtype: torch.dtype, device: str) -> Tensor:
+def _random(
+    shape: Sequence[int], case: BenchCase, dtype: torch.dtype, device: str, is_parameter: bool = False
+) -> Tensor:
+    if case.layout == "channels_last" and len(shape) == 3 and not is_parameter:
+        return fill(torch.empty(shape[0], shape[2], shape[1], dtype=dtype, device=device)).transpose(1, 2)
     is_last = case.layout == "channels_last" and len(shape) == 4
     memory_format = torch.channels_last if is_last else torch.contiguous_format
     return fill(torch.empty(tuple(shape), dtype=dtype, device=device, memory_format=memory_format))
@@ -65,10 +69,9 @@ class OperatorSubject:
     def _inputs(self, device: str) -> list[Tensor]:
         """Under autocast, all but the maps are parameters in float32."""
         others = torch.float32 if self.operation.autocast and self.device != "meta" else self.dtype
-        return [
-            _random(shape, self.case, self.dtype if index < self.operation.maps else others, device)
-            for index, shape in enumerate(self.operation.shapes)
-        ]
+        maps, shapes = self.operation.maps, self.operation.shapes
+        inputs = [_random(shape, self.case, self.dtype, device) for shape in shapes[:maps]]
+        return inputs + [_random(shape, self.case, others, device, is_parameter=True) for shape in shapes[maps:]]
 
     def new_data(self, device: str | None = None) -> list[list[Tensor]]:
         """The inputs; gradients for the outputs, if the phase has any; and gradients for the first gradients."""
@@ -84,7 +87,9 @@ class OperatorSubject:
         sizes = [tensor_bytes(tensor) for tensor in inputs]
         ins, outs = sum(sizes), sum(math.prod(shape) * self.dtype.itemsize for shape in self.out_shapes)
         family = self.case.workload.family
-        if family == "conv2d":
+        if family == "conv1d" and self.case.phase == "step":  # One pass can give both gradients.
+            return 3 * ins + 2 * outs
+        if self.case.workload.is_convolution:
             return (ins + outs) * {"step": 3, "second": 3}.get(self.case.phase, 1)
         if family.startswith("batch_norm"):  # Statistics come before any output, and so do the sums of gradients.
             forward = sizes[0] + ins + outs
@@ -138,7 +143,7 @@ class OperatorSubject:
             for maps in data[0][: self.operation.maps]:
                 coarsen(maps)
         want = self.call("eager", [[tensor.double() for tensor in group] for group in data])()
-        allowed = allowed_error(self.dtype, allow_tf32=self.case.workload.family.endswith("conv2d"))
+        allowed = allowed_error(self.dtype, allow_tf32="conv" in self.case.workload.family)
         for variant in variants:
             with backend(VARIANTS[variant].backend):
                 _require(variant, relative_error(self.call(variant, data)(), want), allowed)

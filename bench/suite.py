@@ -23,6 +23,15 @@ class Workload(NamedTuple):
     def operation(self) -> Operation:
         return OPERATIONS[self.family](self.shape, **self.settings)
 
+    @property
+    def is_convolution(self) -> bool:
+        return self.family.startswith("conv")
+
+    @property
+    def has_layouts(self) -> bool:
+        """For conv1d, channels_last means a transposed view."""
+        return len(self.shape) == 4 or self.family == "conv1d"
+
     def label(self) -> str:
         def text(value: Any) -> str:
             return "x".join(map(str, value)) or "scalar" if isinstance(value, tuple) else str(value)
@@ -50,6 +59,10 @@ def _convolution(
 ) -> Workload:
     settings = {"filter": (height, width), "stride": stride, "group_channels": group, "bias": bias}
     return Workload("conv2d", (batch, channels, side, side), settings)
+
+
+def _varied(workload: Workload, **settings: Any) -> Workload:
+    return workload._replace(settings=workload.settings | settings)
 
 
 def _model(name: str, batch: int) -> Workload:
@@ -93,6 +106,17 @@ _FUSED_CONVOLUTIONS = (
     ((256, 58, 28, 28), "relu", 3, 1),
     ((2, 32, 14, 14), "relu", 3, 1),
 )
+_SEQUENCES = (  # Mamba's, Conformer's and Conv-TasNet's, with taps, whether they are causal, and dilation
+    ((4, 2048, 4096), 4, 1, 1),
+    ((1, 1536, 4096), 4, 1, 1),
+    ((8, 5120, 8192), 4, 1, 1),
+    ((4, 2048, 4099), 4, 1, 1),
+    ((32, 512, 1000), 31, 0, 1),
+    ((64, 256, 375), 31, 0, 1),
+    ((8, 512, 7999), 3, 0, 16),
+    ((2, 64, 100), 4, 1, 1),
+)
+_ENLARGEMENTS = ((32, 64, 64, 64), 4, 2), ((32, 128, 56, 56), 3, 2), ((32, 64, 32, 32), 8, 4), ((2, 16, 8, 8), 2, 2)
 _FAMILIES = [
     _of(
         "channel_shuffle",
@@ -152,6 +176,11 @@ _FAMILIES = [
         for shape, activation, side, stride in _FUSED_CONVOLUTIONS
     ],
     [
+        Workload("conv1d", shape, {"filter": taps, "causal": causal, "dilation": dilation})
+        for shape, taps, causal, dilation in _SEQUENCES
+    ],
+    [Workload("conv_transpose2d", shape, {"filter": side, "stride": stride}) for shape, side, stride in _ENLARGEMENTS],
+    [
         _convolution(144, 56, 3, 3, 1, 1, 0),
         _convolution(128, 56, 31, 31, 1, 1, 0, batch=32),
         _convolution(256, 28, 29, 29, 1, 1, 0, batch=32),
@@ -166,6 +195,12 @@ _FAMILIES = [
             for layer in model
             if layer != (144, 56, 3, 3, 1, 1, 0)
         ),
+        *(
+            _varied(_convolution(256, 64, side, side, 1, 1, 0, 16), dilation=by)
+            for side, by in ((3, 2), (7, 3), (3, 12))
+        ),
+        *(_convolution(128, 56, *sides, 1, 1, 1, batch=64) for sides in ((1, 11), (11, 1))),
+        *(_varied(_convolution(64, 56, 3, 3, stride, 1, 0, batch=64), multiplier=2) for stride in (1, 2)),
     ],
 ]
 _QUICK_EXTRAS = [_convolution(96, 56, 7, 7, 1, 1, 1), _FAMILIES[-1][2], _FAMILIES[7][-1]]
@@ -183,7 +218,7 @@ _MODELS = [
 def cases_of(workloads: Iterable[Workload], dtypes: Sequence[str], layouts: Sequence[str]) -> Iterator[BenchCase]:
     """Every phase through the function, and the whole step through the module."""
     for workload, dtype, layout in itertools.product(workloads, dtypes, layouts):
-        if layout == "channels_last" and len(workload.shape) != 4:
+        if layout == "channels_last" and not workload.has_layouts:
             continue
         if workload.family == MODEL:
             yield BenchCase(workload, dtype, layout, "step", "module")
@@ -199,10 +234,8 @@ def _with_autocast(cases: Iterable[BenchCase]) -> list[BenchCase]:
     both = []
     for case in cases:
         both.append(case)
-        if case.workload.family == "conv2d" and case.phase == "step" and case.dtype != "float32":
-            both.append(
-                case._replace(workload=case.workload._replace(settings=case.workload.settings | {"autocast": 1}))
-            )
+        if case.workload.is_convolution and case.phase == "step" and case.dtype != "float32":
+            both.append(case._replace(workload=_varied(case.workload, autocast=1)))
     return both
 
 
@@ -229,14 +262,18 @@ def for_the_host(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[B
         Workload("divide", small, {"divisor": (32, 1, 1)}),
         Workload("channel_shuffle", small, {}),
         Workload("cat_shuffle", small, {}),
+        Workload("conv1d", (8, 32, 196), {}),
         Workload("conv2d", small, {}),
+        Workload("conv_transpose2d", small, {}),
         Workload("batch_norm_act", small, {}),
         Workload("batch_norm_act_conv2d", small, {}),
     ]
     names = "mobilenet_v2", "efficientnet_b0", "convnext_tiny", "resnext50_32x4d", "shufflenet_v2_x1_0"
     models = [*(_model(name, 8) for name in names), _model("shufflenet_v2_x1_0", 128), _model("mobilenet_v2", 128)]
     cases = list(cases_of([*workloads, *models], dtypes or DTYPES[:1], layouts))
-    return [case for case in cases if case.interface == "function" or case.workload.family in ("conv2d", MODEL)]
+    return [
+        it for it in cases if it.interface == "function" or it.workload.is_convolution or it.workload.family == MODEL
+    ]
 
 
 def for_traffic(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[BenchCase]:
@@ -246,6 +283,13 @@ def for_traffic(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[Be
 def for_a_cpu(dtypes: Sequence[str] | None, layouts: Sequence[str]) -> list[BenchCase]:
     """What changes with no kernel: the double backward of a convolution, and the gradients of slices and divisions."""
     convolutions = [_convolution(*layer, batch=8) for layer in ((144, 28, 3, 3, 1, 1, 0), (384, 14, 7, 7, 1, 1, 1))]
+    convolutions += [
+        Workload("conv1d", (8, 256, 1000), {"filter": 31, "causal": 0}),
+        Workload("conv1d", (4, 512, 2048), {}),
+        Workload("conv1d", (8, 256, 2048), {"filter": 41, "causal": 0, "group_channels": 4}),
+        Workload("conv_transpose2d", (8, 128, 28, 28), {}),
+        Workload("conv_transpose2d", (8, 256, 16, 16), {"group_channels": 8}),
+    ]
     others = [
         *_of("slices", "pattern", ((64, 512, 512), "stencil"), ((8, 3, 640, 640), "focus"), ((64, 64, 512), "rows")),
         *_of("divide", "divisor", ((4096, 4096), None), ((32, 256, 28, 28), (256, 1, 1))),
@@ -287,8 +331,8 @@ def in_rounds(cases: Sequence[BenchCase]) -> list[Round]:
     """The cases, most informative first: whole steps as people train them, with a few models early on."""
 
     def is_usual(case: BenchCase) -> bool:
-        is_last = case.layout == "channels_last" or len(case.workload.shape) != 4
-        is_autocast = case.workload.family != "conv2d" or "autocast" in case.workload.settings
+        is_last = case.layout == "channels_last" or not case.workload.has_layouts
+        is_autocast = not case.workload.is_convolution or "autocast" in case.workload.settings
         is_direct = case.interface == "function" or case.workload.family == MODEL
         return case.phase == "step" and case.dtype == "bfloat16" and is_last and is_autocast and is_direct
 
@@ -298,7 +342,8 @@ def in_rounds(cases: Sequence[BenchCase]) -> list[Round]:
 
     usual = [case for case in cases if is_usual(case)]
     layers = among([*(_convolution(*layer) for layer in _HEADLINE_LAYERS), _FAMILIES[-1][2]], {"autocast": 1})
-    operators, models = among([family[0] for family in _FAMILIES[:-1]], {}), among(_HEADLINE_MODELS, {})
+    firsts = [family[0] for family in _FAMILIES[:-1]]
+    operators, models = among(firsts, {}) + among(firsts[-2:], {"autocast": 1}), among(_HEADLINE_MODELS, {})
     rounds = [Round(layers), Round(models, with_compile=False, is_tuned=False), Round(operators)]
     rounds.append(Round(models, is_tuned=False))
     early = {case.label() for case in (*layers, *models, *operators)}

@@ -5,7 +5,7 @@ from tilegrad.layers.conversion import old_pickles
 from tilegrad.layers.conversion.converting import convert, revert
 from tilegrad.layers.conversion.explanation import explain
 from tilegrad.layers.conversion.sequential import Sequential
-from tilegrad.layers.convolution.modules import Conv2d
+from tilegrad.layers.convolution.modules import Conv1d, Conv2d, ConvTranspose2d
 from tilegrad.layers.core.routing import backend
 from tilegrad.layers.division.modules import Divide
 from tilegrad.layers.shuffle.modules import CatShuffle, ChannelShuffle, PixelShuffle, PixelUnshuffle
@@ -16,7 +16,9 @@ old_pickles.register()
 __all__ = [
     "CatShuffle",
     "ChannelShuffle",
+    "Conv1d",
     "Conv2d",
+    "ConvTranspose2d",
     "Divide",
     "PixelShuffle",
     "PixelUnshuffle",

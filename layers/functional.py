@@ -1,6 +1,12 @@
 """The operators as functions: `from tilegrad.layers import functional as TF`."""
 
-from tilegrad.layers.convolution.functions import conv2d, conv2d_grad_filter, conv2d_grad_filter_shape
+from tilegrad.layers.convolution.functions import (
+    conv1d,
+    conv2d,
+    conv2d_grad_filter,
+    conv2d_grad_filter_shape,
+    conv_transpose2d,
+)
 from tilegrad.layers.core.routing import backend
 from tilegrad.layers.division.functions import divide, divide_grad, divide_grad_grad
 from tilegrad.layers.normalization.functions import batch_norm_act, batch_norm_act_conv2d
@@ -20,9 +26,11 @@ __all__ = [
     "cat_shuffle",
     "channel_shuffle",
     "channel_shuffle_grad",
+    "conv1d",
     "conv2d",
     "conv2d_grad_filter",
     "conv2d_grad_filter_shape",
+    "conv_transpose2d",
     "divide",
     "divide_grad",
     "divide_grad_grad",

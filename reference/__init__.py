@@ -5,12 +5,18 @@ the gradients of sum(each first gradient * its cotangent), for the same argument
 """
 
 from tilegrad.reference.convolution import (
+    conv1d,
+    conv1d_backward,
+    conv1d_double_backward,
     conv2d,
     conv2d_backward,
     conv2d_double_backward,
     conv2d_grad_filter,
     conv2d_grad_filter_shape,
     conv2d_grad_input,
+    conv_transpose2d,
+    conv_transpose2d_backward,
+    conv_transpose2d_double_backward,
 )
 from tilegrad.reference.division import divide, divide_backward, divide_double_backward, divide_grad, divide_grad_grad
 from tilegrad.reference.normalization import (
@@ -39,12 +45,18 @@ __all__ = [
     "cat_shuffle_backward",
     "channel_shuffle",
     "channel_shuffle_grad",
+    "conv1d",
+    "conv1d_backward",
+    "conv1d_double_backward",
     "conv2d",
     "conv2d_backward",
     "conv2d_double_backward",
     "conv2d_grad_filter",
     "conv2d_grad_filter_shape",
     "conv2d_grad_input",
+    "conv_transpose2d",
+    "conv_transpose2d_backward",
+    "conv_transpose2d_double_backward",
     "divide",
     "divide_backward",
     "divide_double_backward",

@@ -1,4 +1,4 @@
-"""Convolution and its derivatives, one filter tap at a time on a padded copy of the input."""
+"""Convolutions and their derivatives, one filter tap at a time on a padded copy of the input."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -100,9 +100,100 @@ def conv2d_backward(x: ndarray, weight: ndarray, grad: ndarray, **geometry: Any)
     return dx, conv2d_grad_filter(x, grad=grad, filter_shape=weight.shape, **geometry), grad.sum((0, 2, 3))
 
 
+def _double_backward(
+    forward: Any, backward: Any, *arrays: Any, **geometry: Any
+) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    """Every convolution is linear in x, and linear in its filter."""
+    x, weight, grad, ddx, ddw, ddbias = arrays
+    for_x, for_weight, dbias = backward(ddx, ddw, grad, **geometry)
+    for_grad = forward(ddx, weight, ddbias, **geometry) + forward(x, ddw, **geometry)
+    return for_x, for_weight, np.zeros_like(dbias), for_grad
+
+
 def conv2d_double_backward(
     x: ndarray, weight: ndarray, grad: ndarray, ddx: ndarray, ddw: ndarray, ddbias: ndarray | None, **geometry: Any
 ) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-    for_x, for_weight, _ = conv2d_backward(ddx, ddw, grad, **geometry)
-    for_grad = conv2d(ddx, weight, ddbias, **geometry) + conv2d(x, ddw, **geometry)
-    return for_x, for_weight, np.zeros(len(weight), x.dtype), for_grad
+    return _double_backward(conv2d, conv2d_backward, x, weight, grad, ddx, ddw, ddbias, **geometry)
+
+
+def _as_a_row(weight: ndarray, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> dict[str, Any]:
+    """A sequence's settings, for a map of one row."""
+    [stride], [dilation] = np.ravel(stride), np.ravel(dilation)
+    if not isinstance(padding, str):
+        padding = (0, 0, *np.broadcast_to(padding, 2))
+    elif padding == "causal":
+        padding = 0, 0, dilation * (weight.shape[2] - 1), 0
+    return {"stride": (1, stride), "padding": padding, "dilation": (1, dilation), "groups": groups}
+
+
+def conv1d(
+    x: ndarray,
+    weight: ndarray,
+    bias: ndarray | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> ndarray:
+    geometry = _as_a_row(weight, stride, padding, dilation, groups)
+    return conv2d(x[..., None, :], weight[:, :, None], bias, **geometry)[..., 0, :]
+
+
+def conv1d_backward(x: ndarray, weight: ndarray, grad: ndarray, **geometry: Any) -> tuple[ndarray, ndarray, ndarray]:
+    dx, dw, dbias = conv2d_backward(*(it[:, :, None] for it in (x, weight, grad)), **_as_a_row(weight, **geometry))
+    return dx[:, :, 0], dw[:, :, 0], dbias
+
+
+def conv1d_double_backward(
+    x: ndarray, weight: ndarray, grad: ndarray, ddx: ndarray, ddw: ndarray, ddbias: ndarray | None, **geometry: Any
+) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    return _double_backward(conv1d, conv1d_backward, x, weight, grad, ddx, ddw, ddbias, **geometry)
+
+
+def _spread_shape(x: ndarray, weight: ndarray, stride: Any, dilation: Any, groups: int) -> tuple[int, ...]:
+    """Of all that the filters reach from x."""
+    sizes = (np.array(x.shape[2:]) - 1) * stride + (np.array(weight.shape[2:]) - 1) * dilation + 1
+    return len(x), weight.shape[1] * groups, *sizes
+
+
+def conv_transpose2d(
+    x: ndarray,
+    weight: ndarray,
+    bias: ndarray | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> ndarray:
+    """Each pixel adds its filter to the output, which is then extended with zeros and cropped."""
+    if x.ndim == 3:
+        return conv_transpose2d(x[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
+    (top, left), (below, beside) = np.broadcast_to(padding, 2), np.broadcast_to(output_padding, 2)
+    out = conv2d_grad_input(x, weight, _spread_shape(x, weight, stride, dilation, groups), stride, 0, dilation, groups)
+    out = np.pad(out, [(0, 0), (0, 0), (0, below), (0, beside)])
+    out = out[:, :, top : out.shape[2] - top, left : out.shape[3] - left]
+    return out if bias is None else out + bias[:, None, None]
+
+
+def conv_transpose2d_backward(
+    x: ndarray,
+    weight: ndarray,
+    grad: ndarray,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> tuple[ndarray, ndarray, ndarray]:
+    (top, left), (_, _, rows, columns) = np.broadcast_to(padding, 2), _spread_shape(x, weight, stride, dilation, groups)
+    spread = np.pad(grad, [(0, 0), (0, 0), (top, top), (left, left)])[:, :, :rows, :columns]
+    geometry = {"stride": stride, "dilation": dilation, "groups": groups}
+    dw = conv2d_grad_filter(spread, grad=x, filter_shape=weight.shape, **geometry)
+    return conv2d(spread, weight, **geometry), dw, grad.sum((0, 2, 3))
+
+
+def conv_transpose2d_double_backward(
+    x: ndarray, weight: ndarray, grad: ndarray, ddx: ndarray, ddw: ndarray, ddbias: ndarray | None, **geometry: Any
+) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    return _double_backward(conv_transpose2d, conv_transpose2d_backward, x, weight, grad, ddx, ddw, ddbias, **geometry)

@@ -38,10 +38,21 @@ class WithDivisor(nn.Module):
         return self.layer(x, x.square() + 1)
 
 
-def _convolutions(groups, size=3, **options):
-    stock = nn.Conv2d(4, 4, size, groups=groups, device=DEVICE, **options)
+class OnRows(nn.Module):
+    """Takes a map's rows as the steps of a sequence, in a transposed view."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x.sum(1).transpose(1, 2))
+
+
+def _convolutions(groups, size=3, kind="Conv2d", **options):
+    stock = getattr(nn, kind)(4, 4, size, groups=groups, device=DEVICE, **options)
     ours = copy.deepcopy(stock)
-    ours.__class__ = layers.Conv2d
+    ours.__class__ = getattr(layers, kind)
     return ours, stock
 
 
@@ -63,6 +74,8 @@ PAIRS = {
         Plain(lambda x: torch.cat([x[..., ::2], x[..., 1::2]], 1)),
     ),
     "Divide": lambda: (WithDivisor(), Plain(lambda x: x / (x.square() + 1))),
+    "Conv1d": lambda: tuple(map(OnRows, _convolutions(4, 4, "Conv1d", padding="same"))),
+    "ConvTranspose2d": lambda: _convolutions(4, 3, "ConvTranspose2d", stride=2, padding=1, output_padding=(1, 0)),
     "Conv2d": lambda: _convolutions(4, padding=1),
     "Conv2d, uneven padding": lambda: _convolutions(4, size=(2, 3), padding="same"),
     "Conv2d, grouped": lambda: _convolutions(2, stride=2),

@@ -32,7 +32,19 @@ CONV = "triton_kernels/convolution/"
 NORM = "triton_kernels/normalization/"
 LANES, BANDED = CONV + "lanes.py", CONV + "banded_kernels.py"
 
+SEQUENCE = CONV + "sequence_kernels.py"
+
 FAULTS = [
+    Fault(
+        "a lane past the end counts",
+        SEQUENCE,
+        "tl.where(steps_left > 0, own + beyond, 0.0)",
+        "own + beyond",
+        "conv1d",
+        1,
+    ),
+    Fault("a block before the start", SEQUENCE, "mask & (first >= 0) if START < 0 else mask", "mask", "conv1d", 0),
+    Fault("a phase too long", CONV + "geometry.py", "maps.rows - first + (PHASES", "maps.rows + (PHASES", "conv2d", 0),
     Fault("wrong inverse", "layers/shuffle/ops.py", "pixels, not inverse)", "pixels, inverse)", "channel_shuffle", 1),
     Fault(
         "swapped pixel axes",

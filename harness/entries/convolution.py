@@ -1,4 +1,4 @@
-"""Entries for convolution and its filter gradient."""
+"""Entries for the convolutions and the filter gradient."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tilegrad import reference
 from tilegrad.harness.cases import Array, Case
-from tilegrad.harness.entry import Entry, Scope
+from tilegrad.harness.entry import Entry, Scope, first_input
 from tilegrad.harness.strategies import CHANNELS_LAST, arrays, cases_of, rarely, sizes
 from tilegrad.harness.tolerances import SumOfMagnitudes, Tolerance
 from tilegrad.layers import functional as TF
@@ -17,6 +17,8 @@ from tilegrad.triton_kernels.layout import Ints, cdiv, is_channels_last, permute
 
 SMALL_FILTERS = ((3, 3), (2, 3), (1, 1), (5, 5), (7, 7), (4, 1), (1, 11))
 LARGE_FILTERS = ((9, 9), (5, 13), (17, 4))
+TRANSPOSED_VIEW = (0, 2, 1)
+TAPS = (4, 3, 2, 7, 1, 9, 31, 65)
 INTERPRETER_WORK = 2000  # programs times steps times taps, for about a second
 REFERENCE_PRODUCTS = 50_000_000  # what NumPy does in about a second
 PRODUCT_ROUNDINGS = 16  # Three TF32 products lose about as much as 8 float32 roundings, and tensor cores truncate.
@@ -87,12 +89,51 @@ def _x_values(scope: Scope) -> tuple[str, ...]:
 
 
 @st.composite
-def conv2d_cases(draw: st.DrawFn, scope: Scope) -> Case:
-    """Depthwise only: for other filters, the forward pass and the input gradient are PyTorch's."""
-    layer = draw(layers(scope, depthwise=True))
-    bias = st.none() if draw(st.booleans()) else arrays(layer.filter_shape[:1], scope.dtype)
-    operands = [arrays(layer.x_shape, scope.dtype, _x_values(scope)), arrays(layer.filter_shape, scope.dtype), bias]
+def _calls(draw: st.DrawFn, scope: Scope, layer: Layer, x_values: tuple[str, ...]) -> Case:
+    bias = st.none() if draw(st.booleans()) else arrays(layer.out_shape[1:2], scope.dtype)
+    operands = [arrays(layer.x_shape, scope.dtype, x_values), arrays(layer.filter_shape, scope.dtype), bias]
     return replace(draw(cases_of(operands, **layer.geometry)), as_large=draw(st.booleans()))
+
+
+def conv2d_cases(scope: Scope) -> st.SearchStrategy[Case]:
+    """Depthwise only: for other filters, the forward pass and the input gradient are PyTorch's."""
+    return layers(scope, depthwise=True).flatmap(lambda layer: _calls(scope, layer, _x_values(scope)))
+
+
+@st.composite
+def conv1d_cases(draw: st.DrawFn, scope: Scope) -> Case:
+    taps, multiplier = draw(st.sampled_from(TAPS)), draw(st.sampled_from([1, 1, 1, 2]))
+    stride, dilation = (draw(st.sampled_from([2, 3, most])) if draw(rarely(4)) else 1 for most in (5, 40))
+    extent = dilation * (taps - 1) + 1
+    padding: Any = draw(st.sampled_from(["causal", "same", extent - 1, "valid", "sides"]))
+    if padding == "sides":
+        padding = draw(st.integers(0, extent)), draw(st.integers(0, extent))
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation}
+    room = REFERENCE_PRODUCTS // taps // multiplier if scope.large else 2**15 // taps // multiplier
+    steps = draw(sizes(scope, room))
+    if padding == "valid" or isinstance(padding, tuple):
+        steps = max(steps, extent - (0 if padding == "valid" else sum(padding)))
+    groups = draw(sizes(scope, max(1, min(2049 if scope.large else 65, room // max(steps, 256)))))
+    images = 0 if draw(rarely(16)) else draw(sizes(scope, max(1, min(5, room // max(steps, 256) // groups))))
+    out_steps = reference.conv1d(np.zeros((0, 1, steps)), np.zeros((1, 1, taps)), **geometry).shape[2]
+    shapes = (images, groups, steps), (groups * multiplier, 1, taps), (images, groups * multiplier, out_steps)
+    return draw(_calls(scope, Layer(*shapes, geometry | {"groups": groups}), _x_values(scope)))
+
+
+@st.composite
+def transposed_cases(draw: st.DrawFn, scope: Scope) -> Case:
+    """From a depthwise layer's output back to about its input. There x has the place of a gradient."""
+    layer = draw(layers(scope, depthwise=True))
+    padding, extra = [], []
+    for steps, taps, stride, dilation in zip(
+        layer.out_shape[2:], layer.filter_shape[2:], layer.geometry["stride"], layer.geometry["dilation"], strict=True
+    ):
+        extent = dilation * (taps - 1) + 1
+        extra.append(draw(st.integers(0, max(stride, dilation) - 1)))
+        padding.append(draw(st.integers(0, min(extent, ((steps - 1) * stride + extent + extra[-1] - 1) // 2))))
+    geometry = layer.geometry | {"padding": tuple(padding), "output_padding": tuple(extra)}
+    back = Layer(layer.out_shape, layer.filter_shape, layer.x_shape, geometry)
+    return draw(_calls(scope, back, _x_values(scope) if scope.order == 0 else ("normal",)))
 
 
 @st.composite
@@ -119,10 +160,17 @@ def _conv2d_landmarks(scope: Scope) -> list[Case]:
         replace(depthwise_case((2, 16, 4, 8), (3, 3), scope.dtype, CHANNELS_LAST), as_large=True),  # wide lanes
         depthwise_case((1, 1, 6, 12), (5, 11), scope.dtype),  # banded
         depthwise_case((1, 2, 5, 5), (2, 2), scope.dtype, dilation=2),  # direct and GEMM
+        depthwise_case((1, 2, 7, 5), (3, 3), scope.dtype, dilation=(3, 2)),  # sliding, in phases
     ]
     if (scope.dtype, scope.order) == ("float32", 0):  # large enough to be transposed for the banded kernel
         cases.append(depthwise_case((2, 8, 512, 32), (1, 17), scope.dtype, CHANNELS_LAST))
     return cases
+
+
+def _conv1d_landmarks(scope: Scope) -> list[Case]:
+    """Each layout, in which a short filter has one pass for both gradients, and a filter that has two."""
+    calls = (None, 4, 3), (TRANSPOSED_VIEW, 4, "causal"), (TRANSPOSED_VIEW, 9, "same")
+    return [depthwise_case((2, 6, 40), (taps,), scope.dtype, order, padding=padding) for order, taps, padding in calls]
 
 
 def _in_format(shape: Ints, name: str) -> Ints:
@@ -157,20 +205,24 @@ def _filter_second_gradient(inputs: Any, grads: Any, cotangents: Any, **options:
     return [*_filter_gradient(cotangents, grads, **options), for_ddw]
 
 
-ENTRIES = [
-    Entry(
-        "conv2d",
-        TF.conv2d,
-        reference.conv2d,
-        conv2d_cases,
+def _convolution(name: str, cases: Any, **fields: Any) -> Entry:
+    backward, double_backward = (getattr(reference, f"{name}_{order}") for order in ("backward", "double_backward"))
+    return Entry(
+        name,
+        getattr(TF, name),
+        getattr(reference, name),
+        cases,
         _tolerance,
-        lambda inputs, grads, **geometry: reference.conv2d_backward(*inputs[:2], *grads, **geometry),
-        lambda inputs, grads, cotangents, **geometry: reference.conv2d_double_backward(
-            *inputs[:2], *grads, *cotangents, **geometry
-        ),
-        landmarks=_conv2d_landmarks,
-        format_of=format_leader,
-    ),
+        lambda inputs, grads, **geometry: backward(*inputs[:2], *grads, **geometry),
+        lambda inputs, grads, cotangents, **geometry: double_backward(*inputs[:2], *grads, *cotangents, **geometry),
+        **fields,
+    )
+
+
+ENTRIES = [
+    _convolution("conv1d", conv1d_cases, landmarks=_conv1d_landmarks, format_of=first_input),
+    _convolution("conv2d", conv2d_cases, landmarks=_conv2d_landmarks, format_of=format_leader),
+    _convolution("conv_transpose2d", transposed_cases, format_of=format_leader),
     Entry(
         "conv2d_grad_filter",
         lambda x, grad, **options: TF.conv2d_grad_filter(x, grad=grad, **options),

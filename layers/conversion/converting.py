@@ -1,7 +1,7 @@
 """Makes the layers of an existing model tilegrad's, and undoes that.
 
-Parameters, hooks and `state_dict` keys stay as they are. A convolution keeps its class, and other layers get a subclass
-of the same name.
+Parameters, hooks and `state_dict` keys stay as they are. `Conv1d` and `Conv2d` keep their class, and other layers get a
+subclass of the same name.
 """
 
 import importlib
@@ -9,14 +9,17 @@ import types
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrize import type_before_parametrizations as own_class
 
 from tilegrad.layers.convolution import redirect
-from tilegrad.layers.convolution.modules import Conv2d
+from tilegrad.layers.convolution.modules import Conv1d, Conv2d, ConvTranspose2d
 from tilegrad.layers.shuffle.modules import ChannelShuffle, PixelShuffle, PixelUnshuffle
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _REPLACEMENTS: dict[type, type[nn.Module]] = {
+    nn.ConvTranspose2d: ConvTranspose2d,
     nn.ChannelShuffle: ChannelShuffle,
     nn.PixelShuffle: PixelShuffle,
     nn.PixelUnshuffle: PixelUnshuffle,
@@ -47,7 +50,7 @@ def _stock_class(layer: nn.Module) -> Any:
 
 
 def is_of_a_known_kind(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Conv2d) or _stock_class(layer) is not None
+    return isinstance(layer, redirect.Layer) or _stock_class(layer) is not None
 
 
 def is_for_fusing(layer: nn.Module) -> bool:
@@ -65,22 +68,23 @@ def _pinned(layer: nn.Module, kind: Any) -> list[str]:
 
 def why_left_alone(layer: nn.Module, double_backward: bool = False) -> str | None:
     """Why `convert` does not take a layer of a known kind; None if it does."""
-    if isinstance(layer, Conv2d):
+    if isinstance(layer, (Conv1d, Conv2d, ConvTranspose2d)):
         return "it is tilegrad's already"
-    if isinstance(layer, nn.Conv2d):
+    if isinstance(layer, redirect.Layer):
         if not redirect.has_stock_method(layer):
             return "its _conv_forward is not PyTorch's own"
-        return (
-            None if layer.groups > 1 or double_backward else "a dense convolution gains only with double_backward=True"
-        )
-    if type(layer) is not _stock_class(layer):
+    elif own_class(layer) is not _stock_class(layer):
         return f"{type(layer).__name__} is a subclass, and may compute something else"
-    if "forward" in vars(layer) and not _pinned(layer, type(layer)):
+    elif "forward" in vars(layer) and not _pinned(layer, type(layer)):
         return "its forward has been replaced"
-    return None
+    is_dense = isinstance(layer, (redirect.Layer, nn.ConvTranspose2d)) and layer.groups == 1
+    return "a dense convolution gains only with double_backward=True" if is_dense and not double_backward else None
 
 
 def _change_class(layer: nn.Module, kind: Any) -> None:
+    """A parametrized layer's class is made for it, and shared with its copies. So it gets a new one."""
+    if parametrize.is_parametrized(layer):
+        kind = type(type(layer).__name__, (kind,), dict(vars(type(layer))))
     vars(layer).update(dict.fromkeys(_pinned(layer, type(layer)), types.MethodType(kind.forward, layer)))
     layer.__class__ = kind
 
@@ -89,7 +93,7 @@ def _restore_class(layer: nn.Module) -> None:
     if is_converted(layer):
         del vars(layer)["converted"], vars(layer)["may_step_aside"]
         vars(layer).pop("too_small", None)
-        if type(layer) is _replacement(_stock_class(layer)):  # A wrapper may have made a subclass of it since.
+        if own_class(layer) is _replacement(_stock_class(layer)):  # A wrapper may have made a subclass of it since.
             _change_class(layer, _stock_class(layer))
 
 
@@ -127,11 +131,11 @@ def convert(model: Model, *, double_backward: bool = False, fuse: bool = True) -
                 continue
         elif not is_of_a_known_kind(layer) or why_left_alone(layer, double_backward):
             continue
-        if isinstance(layer, nn.Conv2d):
+        if isinstance(layer, redirect.Layer):
             redirect.redirect(layer, may_step_aside=not double_backward)
         else:
-            if type(layer) is _stock_class(layer):
-                _change_class(layer, _replacement(type(layer)))
+            if own_class(layer) is _stock_class(layer):
+                _change_class(layer, _replacement(own_class(layer)))
             vars(layer).update(converted=True, may_step_aside=not double_backward)
     return model
 
@@ -150,7 +154,7 @@ def revert(model: Model) -> Model:
     """
     check_model(model)
     for layer in model.modules():
-        if isinstance(layer, nn.Conv2d):
+        if isinstance(layer, redirect.Layer):
             redirect.restore(layer)
         else:
             _restore_class(layer)

@@ -6,6 +6,7 @@ from torch import nn
 
 from tilegrad.layers.convolution import redirect
 from tilegrad.layers.convolution.modules import Conv2d
+from tilegrad.layers.convolution.stock import has_stock_padding
 from tilegrad.layers.core.compat import is_called_plainly, tensors_of
 
 # By exact class, since a subclass may compute anything. Modules for other libraries' layers add theirs.
@@ -49,7 +50,7 @@ def is_depthwise(layer: Any) -> bool:
         type(layer) in CONVOLUTIONS
         and layer.groups == layer.out_channels > 1
         and layer.padding_mode == "zeros"
-        and redirect.has_stock_padding(layer.padding)
+        and has_stock_padding(layer.padding)
         and is_called_plainly(layer)
         and (redirect.is_redirected(layer) or redirect.has_stock_method(layer))
     )

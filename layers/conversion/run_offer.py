@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tilegrad.layers.convolution.functions import context
-from tilegrad.layers.convolution.redirect import stock_way
+from tilegrad.layers.convolution.checks import context
+from tilegrad.layers.convolution.stock import stock_way
 from tilegrad.layers.core import compat
 from tilegrad.layers.core.arguments import check_beside
 from tilegrad.layers.core.decision import notify, observers

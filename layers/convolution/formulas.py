@@ -18,11 +18,12 @@ def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 def evenly_padded(geometry: Geometry, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
     """ATen pads both sides alike, so `x` gets the rest of the padding first; or all of it, if that follows its size."""
+    sides = 2 * (x.dim() - 2)
     if geometry.padding_follows_size and compat.is_recording():
-        return F.pad(x, (geometry.left, geometry.right, geometry.top, geometry.bottom)), (0, 0)
+        return F.pad(x, (geometry.left, geometry.right, geometry.top, geometry.bottom)[:sides]), (0, 0)
     rows, columns = min(geometry.top, geometry.bottom), min(geometry.left, geometry.right)
     rest = geometry.left - columns, geometry.right - columns, geometry.top - rows, geometry.bottom - rows
-    return (x if rest == (0, 0, 0, 0) else F.pad(x, rest)), (rows, columns)
+    return (x if rest == (0, 0, 0, 0) else F.pad(x, rest[:sides])), (rows, columns)
 
 
 def _like(parameter: Any, x: Tensor) -> Any:
@@ -30,14 +31,42 @@ def _like(parameter: Any, x: Tensor) -> Any:
     return parameter if parameter is None or parameter.dtype == x.dtype else parameter.to(x.dtype)
 
 
+def in_format(geometry: Geometry, out: Tensor) -> Tensor:
+    if out.dim() == 3 and geometry.channels_last:
+        return out.transpose(1, 2).contiguous().transpose(1, 2)
+    return out.contiguous(memory_format=torch.channels_last if geometry.channels_last else torch.contiguous_format)
+
+
+def _as_maps(geometry: Geometry, sequence: Tensor) -> Tensor:
+    """As ATen does it, except that a result in channels_last needs no copy of a transposed view."""
+    return (sequence if geometry.channels_last else sequence.contiguous()).unsqueeze(2)
+
+
 def convolve(geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.dim() == 3:
+        return in_format(geometry, convolve(geometry, _as_maps(geometry, x), weight.unsqueeze(2), bias).squeeze(2))
     padded, padding = evenly_padded(geometry, x)
     with _without_autocast(x):
         settings = geometry.strides, padding, geometry.dilations, geometry.groups
         return F.conv2d(padded, _like(weight, x), _like(bias, x), *settings)
 
 
+def convolve_transposed(geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with _without_autocast(x):
+        settings = (
+            geometry.strides,
+            (geometry.top, geometry.left),
+            geometry.output_padding,
+            geometry.groups,
+            geometry.dilations,
+        )
+        return F.conv_transpose2d(x, _like(weight, x), _like(bias, x), *settings)
+
+
 def gradients(geometry: Geometry, needs: Gradients, grad: Tensor, x: Tensor, weight: Tensor) -> Gradients:
+    if x.dim() == 3:
+        dx, dw, dbias = gradients(geometry, needs, grad.unsqueeze(2), _as_maps(geometry, x), weight.unsqueeze(2))
+        return Gradients(dx.squeeze(2) if needs.x else None, dw.squeeze(2) if needs.weight else None, dbias)
     dx = dw = dbias = None
     if needs.weight and not needs.x and compat.is_recording():
         dw = _filter_gradient_by_convolution(geometry, grad, x, weight.shape)

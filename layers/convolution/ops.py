@@ -17,11 +17,24 @@ from tilegrad.layers.core.operator import THE_RESULT, Operator, as_layout, copyi
 from tilegrad.layers.core.registered import RegisteredOperator, Schema
 from tilegrad.layers.core.routing import Route
 from tilegrad.layers.core.savings import Savings
-from tilegrad.triton_kernels.convolution.geometry import Geometry, Gradients, gradient_layouts, output_layout
-from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad, plan_forward, plan_input_grad
+from tilegrad.triton_kernels.convolution.geometry import (
+    Geometry,
+    Gradients,
+    gradient_layouts,
+    leads_to_channels_last,
+    output_layout,
+)
+from tilegrad.triton_kernels.convolution.planning import (
+    FilterSettings,
+    has_one_pass,
+    plan_both_grads,
+    plan_filter_grad,
+    plan_forward,
+    plan_input_grad,
+)
 from tilegrad.triton_kernels.convolution.sliding_tiles import MAX_TAPS
 from tilegrad.triton_kernels.launch import Needs, Signature, layouts_of, signature_for
-from tilegrad.triton_kernels.layout import Layout, dense, is_channels_last, layout_of
+from tilegrad.triton_kernels.layout import Layout, is_channels_last, layout_of
 
 ONLY_INPUT, ONLY_FILTER = Gradients(x=True), Gradients(weight=True)
 MIN_REORDERED_ELEMENTS = 2**18
@@ -31,13 +44,13 @@ NOT_DEPTHWISE = "only depthwise filters have a kernel for this"
 def _copies(geometry: Geometry, signature: Signature, maps: int) -> dict[int, Layout]:
     """Small filters' kernels would use a fraction of each fetch of a map in the other format, so it is copied first.
 
-    ATen makes this copy too. The maps are the first operands, and the filter follows them.
+    ATen makes this copy too. A sequence needs none. The maps are the first operands, and the filter follows them.
     """
     layouts: list[Any] = layouts_of(signature)
     return {
-        slot: dense(shape, geometry.order, dtype)
+        slot: geometry.laid_out(shape, dtype)
         for slot, (shape, strides, dtype) in enumerate(layouts[:maps])
-        if is_channels_last(shape, strides) != geometry.channels_last
+        if len(shape) == 4 and is_channels_last(shape, strides) != geometry.channels_last
         if math.prod(shape) >= MIN_REORDERED_ELEMENTS and 0 not in strides
         if math.prod(layouts[maps].shape[2:]) <= MAX_TAPS
     }
@@ -50,8 +63,7 @@ class Convolution(Operator):
         return (formulas.convolve(geometry, x, weight, bias),)
 
     def with_torch(self, geometry: Geometry, needs: Needs, x: Tensor, weight: Tensor, bias: Tensor | None) -> Results:
-        memory_format = torch.channels_last if geometry.channels_last else torch.contiguous_format
-        return (formulas.convolve(geometry, x, weight, bias).contiguous(memory_format=memory_format),)
+        return (formulas.in_format(geometry, *self.formula(geometry, needs, x, weight, bias)),)
 
     def decide(self, route: Route, geometry: Geometry, needs: Needs, signature: Signature) -> Decision:
         if layouts_of(signature)[1].shape[1] > 1:
@@ -99,6 +111,9 @@ class ConvolutionGradients(Operator):
         return self.with_torch(settings.geometry, needs, *operands)[1:]
 
     def decide(self, route: Route, geometry: Geometry, needs: Any, signature: Signature) -> Decision:
+        if needs.x and needs.weight and has_one_pass(geometry, layouts_of(signature)[2].shape):
+            both = judge(plan_both_grads, self.with_torch, route.backend, geometry, needs, signature)
+            return Decision(route, geometry, both.run, (both,))
         signature, after_copies = copying(signature, _copies(geometry, signature, maps=2))
         for_x = for_weight = Part(plan_input_grad, self.with_torch, geometry, needs, signature, "it is not needed")
         if needs.x and layouts_of(signature)[2].shape[1] > 1:
@@ -135,7 +150,7 @@ class ConvolutionGradients(Operator):
                     [term] = CONVOLUTION(*call, THE_RESULT, source, filters, ddbias if for_grad is None else None)
                     for_grad = term if for_grad is None else for_grad + term
             if for_grad is None and ddbias is not None:
-                for_grad = ddbias.view(-1, 1, 1).expand(grad.shape)
+                for_grad = ddbias.view(-1, *[1] * (grad.dim() - 2)).expand(grad.shape)
         if needs_x and ddw is not None:
             for_x = Gradients(*self(*call, ONLY_INPUT, grad, x, ddw)).x
         if needs_weight and ddx is not None:
@@ -152,12 +167,17 @@ def parts_of(route: Route, geometry: Geometry, layouts: Sequence[Any], device: t
     forward = CONVOLUTION.decision(route, geometry, THE_RESULT, signature_for(layouts, device))
     signature = signature_for([output_layout(geometry, x, weight.shape), x, weight], device)
     backward = CONVOLUTION_GRADIENTS.decision(route, geometry, Gradients(True, True, bias is not None), signature)
-    return dict(zip(("forward", "input gradient", "filter gradient"), forward.parts + backward.parts, strict=True))
+    names = ("input gradient", "filter gradient") if len(backward.parts) == 2 else ("both gradients",)
+    return dict(zip(("forward", *names), forward.parts + backward.parts, strict=True))
+
+
+def savings_in(parts: dict[str, Part]) -> Savings:
+    forward, *gradients = (part.saved_us for part in parts.values())
+    return Savings(forward, tuple(gradients) if len(gradients) == 2 else (gradients[0] / 2,) * 2)
 
 
 def savings_of(route: Route, geometry: Geometry, layouts: Sequence[Layout | None], device: torch.device) -> Savings:
-    forward, *gradients = (part.saved_us for part in parts_of(route, geometry, layouts, device).values())
-    return Savings(forward, tuple(gradients))
+    return savings_in(parts_of(route, geometry, layouts, device))
 
 
 def pack_geometry(geometry: Geometry) -> list[int]:
@@ -169,8 +189,8 @@ def unpack_geometry(numbers: Sequence[Any]) -> Geometry:
 
 
 def following_layouts(geometry: Geometry, x: Layout, weight: Layout) -> Geometry:
-    """As in PyTorch, the result is channels_last if x or the filter is."""
-    return geometry._replace(channels_last=is_channels_last(*x[:2]) or is_channels_last(*weight[:2]))
+    """A sequence's result keeps the layout that was asked for: Inductor chooses layouts for maps only."""
+    return geometry if len(x.shape) == 3 else geometry._replace(channels_last=leads_to_channels_last(x, weight))
 
 
 REGISTERED = RegisteredOperator(

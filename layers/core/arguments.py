@@ -46,11 +46,15 @@ def integer(name: str, value: Any) -> int:
     raise TypeError(f"{name} must be an integer, got {value!r}")
 
 
-def positive(name: str, value: Any) -> int:
+def at_least(name: str, value: Any, least: int) -> int:
     value = integer(name, value)
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
     return value
+
+
+def positive(name: str, value: Any) -> int:
+    return at_least(name, value, 1)
 
 
 def is_array(value: Any) -> bool:

@@ -148,7 +148,7 @@ def tensors_of(layer: torch.nn.Module, names: tuple[str, ...]) -> list[Any]:
     return [known[name] if name in known else getattr(layer, name) for name in names]
 
 
-def explicit_padding(layer: torch.nn.Conv2d) -> list[int]:
+def explicit_padding(layer: torch.nn.Conv1d | torch.nn.Conv2d) -> list[int]:
     """A convolution's padding as `F.pad` takes it."""
     return layer._reversed_padding_repeated_twice
 
@@ -188,11 +188,10 @@ def constant_under_dynamo(function: Function) -> Function:
 
 
 def is_convolution_channels_last(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype, *settings: Any) -> bool:
-    """The format of PyTorch's own result, for stride, padding, dilation and groups. It depends on the backend."""
-    stride, padding, dilation, groups = settings
+    """The format of PyTorch's own result, for the settings of `torch.convolution`. It depends on the backend."""
     with torch.no_grad():
         x, weight = (it if it.dtype == dtype else torch.empty_like(it, dtype=dtype) for it in (x, weight))
-    backend = _C._select_conv_backend(x, weight, None, stride, padding, dilation, False, (0, 0), groups)
+    backend = _C._select_conv_backend(x, weight, None, *settings)
     return _C._conv_determine_backend_memory_format(x, weight, backend) == torch.channels_last
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegrad.layers.convolution.functions import Padding, Spacing, context, convolution_way
+from tilegrad.layers.convolution.checks import context, convolution_way
+from tilegrad.layers.convolution.functions import Padding, Spacing
 from tilegrad.layers.core import routing
 from tilegrad.layers.core.arguments import check_beside, check_floats
 from tilegrad.layers.core.entrance import Entrance, Way

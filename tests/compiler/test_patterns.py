@@ -7,7 +7,7 @@ from compiling import Block, findings_of, replaced, sample
 from support import DEVICE
 from torch import nn
 
-from tilegrad import backend
+from tilegrad import backend, convert
 
 
 def norm(m, x):
@@ -24,6 +24,10 @@ def added_in_place(m, x):
     y = m.bn(m.pw(x))
     y += m.bn2(m.pw(x.sin()))
     return torch.relu_(y)
+
+
+def mambas(m, x):
+    return F.conv1d(x[:, 0].transpose(1, 2), m.dw.weight[:, :, 0], m.dw.bias, padding=2, groups=4)
 
 
 RUN = "norm, relu6, convolution, norm, silu"
@@ -56,6 +60,18 @@ CONVOLUTIONS = {
             F.pad(x, (1, 1, 1, 1), "reflect"), x.new_ones(1, 1, 3, 3).expand(4, 1, 3, 3), stride=2, groups=x.shape[1]
         ),
         ["convolution"],
+    ),
+    "conv1d": (
+        lambda m, x: F.conv1d(F.pad(x.flatten(2), (2, 0)), m.dw.weight[:, 0, :1], groups=4),
+        ["pad, convolution"],
+    ),
+    "Mamba's": (lambda m, x: F.silu(mambas(m, x)[..., : x.shape[2]]), ["convolution, crop"]),
+    "a crop that is returned": (lambda m, x: mambas(m, x)[:, :, :-2], ["convolution"]),
+    "a crop of more than the padding": (lambda m, x: F.silu(mambas(m, x)[..., :-3]), ["convolution"]),
+    "a crop of the start": (lambda m, x: F.silu(mambas(m, x)[..., 2:]), ["convolution"]),
+    "transposed": (
+        lambda m, x: F.conv_transpose2d(x, m.dw.weight, m.dw.bias, 2, 1, output_padding=1, groups=4),
+        ["transposed convolution"],
     ),
     "grouped": (lambda m, x: F.conv2d(x, m.pw.weight[:, :2], groups=2), ["convolution"]),
     "zero padding": (lambda m, x: m.dw(F.pad(x, [1, 2, 0, 3])), ["pad, convolution"]),
@@ -242,6 +258,24 @@ def test_a_run_that_is_refused_leaves_its_parts_their_turn(kernels):
     block = Block(lambda m, x: F.conv2d(m.act(m.bn(x)), m.dw.weight, padding=2, groups=4))
     findings = findings_of(block, "tilegrad_eager")
     assert replaced(findings) == ["norm, relu6", "convolution"] and "no kernel" in findings[0].outcome
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.conv = nn.ConvTranspose2d(4, 4, 4, 2, 1, groups=4), nn.Conv1d(4, 4, 4, padding=3, groups=4)
+
+    def forward(self, x):
+        x = self.up(x).flatten(2)
+        return F.silu(self.conv(x)[..., : x.shape[2]])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("prepare", [lambda model: model, convert], ids=["untouched", "converted"])
+def test_sequences_and_transposed_layers_are_found_whether_or_not_they_are_converted(prepare, dynamic, name, kernels):
+    model, inputs = Mixer().to(DEVICE, torch.float64), [sample(2, 3), sample(3, 5)][: 1 + dynamic]
+    findings = findings_of(model, name, inputs, prepare, dynamic=dynamic)
+    assert replaced(findings) == ["transposed convolution", "convolution, crop"]
 
 
 def timm_layer(name, *arguments, **options):

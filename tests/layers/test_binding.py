@@ -62,9 +62,11 @@ def test_compiling_takes_one_graph_for_dynamic_shapes(pair, route, launches, any
         agree((compiled, pair[1]), lambda model: step(model, sample(3, 6, channels_last=True)))
         with torch.compiler.set_stance("fail_on_recompile"):
             agree((compiled, pair[1]), lambda model: step(model, sample(5, 8, channels_last=True)))
-    kept = [layer for layer in pair[0].modules() if isinstance(layer, (nn.Conv2d, layers.CatShuffle))]
-    has_rule = not isinstance(pair[0], nn.Conv2d) or (pair[0].groups, pair[0].kernel_size) == (4, (3, 3))
-    assert bool(launches) == (bool(kept) and (route == "triton" or has_rule))
+    kept = [
+        layer for layer in pair[0].modules() if isinstance(layer, layers.CatShuffle) or hasattr(layer, "kernel_size")
+    ]
+    has_rule = [isinstance(it, layers.CatShuffle) or (it.groups, it.kernel_size) == (4, (3, 3)) for it in kept]
+    assert bool(launches) == (bool(kept) and (route == "triton" or all(has_rule)))
 
 
 def operators_in(function, *inputs):

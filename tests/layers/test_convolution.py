@@ -301,6 +301,38 @@ def test_auto_picks_each_part_from_the_table(size, groups, dtype, channels_last,
     assert {names[part.planner] for part in taken if part.plan} == parts
 
 
+@pytest.mark.parametrize(
+    ("filter_shape", "dilation", "channels_last", "launched"),
+    [
+        ((8, 1, 3, 3), 2, False, ["sliding_kernel", "sliding_kernel", "sliding_filter_kernel"]),
+        ((8, 1, 11, 1), 1, False, ["sliding_kernel", "sliding_kernel", "sliding_filter_kernel"]),
+        ((16, 1, 3, 3), 1, False, ["sliding_kernel", "sliding_filter_kernel"]),
+        ((8, 1, 2, 2), 2, False, []),
+        ((8, 1, 1, 21), 1, False, []),
+        ((8, 1, 3, 3), 2, True, []),
+    ],
+)
+def test_auto_takes_unusual_filters_where_a_sliding_kernel_meets_atens(filter_shape, dilation, channels_last, launched):
+    x = rand(2, 8, 20, 20, dtype=torch.bfloat16, channels_last=channels_last).cpu().requires_grad_()
+    weight = torch.ones(filter_shape, dtype=torch.bfloat16, requires_grad=True)
+    with pretending() as names:
+        out = TF.conv2d(x, weight, padding="same", dilation=dilation, groups=8)
+        out.backward(out)
+    assert names[:-1] == launched
+
+
+@pytest.mark.parametrize(
+    ("rows", "dilation", "padding"), [(7, 2, 2), (3, 5, 5), (9, 3, 0), (4, 2, (6, 1, 0, 3)), (131, 2, 2)]
+)
+def test_a_dilated_filter_slides_down_each_phase_of_the_rows(rows, dilation, padding, kernels):
+    x, weight, bias = rand(1, 2, rows, 7, grad=True), rand(2, 1, 3, 3, grad=True), rand(2, grad=True)
+    top, bottom, left, right = np.broadcast_to(padding, 4).tolist()
+    want = F.conv2d(F.pad(x, (left, right, top, bottom)), weight, bias, dilation=dilation, groups=2)
+    outs = TF.conv2d(x, weight, bias, padding=padding, dilation=dilation, groups=2), want
+    torch.testing.assert_close(*((out, torch.autograd.grad(out, (x, weight, bias), want)) for out in outs))
+    assert kernels == ["sliding_kernel", "sliding_kernel", "sliding_filter_kernel", "finish_kernel"]
+
+
 def test_auto_mixes_kernels_and_pytorch_in_one_backward_pass(as_if_on_gpu, launches):
     x, weight, bias = rand(2, 4, 5, 5, channels_last=True, grad=True), rand(4, 1, 3, 3, grad=True), rand(4, grad=True)
     outs = [function(x, weight, bias, groups=4) for function in (TF.conv2d, F.conv2d)]

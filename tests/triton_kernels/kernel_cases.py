@@ -6,14 +6,14 @@ from tilegrad.harness import CATALOGUE, Array, Case, check_case
 from tilegrad.harness.entries.convolution import depthwise_case
 from tilegrad.harness.entries.normalization import norm_case
 
-NHWC = (0, 2, 3, 1)
+NHWC, NLC = (0, 2, 3, 1), (0, 2, 1)
 
 
 def convolution(shape, size, dtype="float16", order=None, as_large=False, x=None, **options):
     """`x` has further fields of the input."""
     case = depthwise_case(shape, size, dtype, order, **options)
     inputs = dataclasses.replace(case.inputs[0], **x or {}), *case.inputs[1:]
-    return "conv2d", dataclasses.replace(case, inputs=inputs, as_large=as_large)
+    return f"conv{len(size)}d", dataclasses.replace(case, inputs=inputs, as_large=as_large)
 
 
 def grouped(dtype, order=None, far=False):
@@ -51,6 +51,7 @@ FAR = {
     "sliding_filter_kernel": convolution((3, 2, 4, 5), (3, 3), x={"far": True}),
     "banded_filter_kernel": convolution((4, 3, 2, 5), (9, 9), x={"far": True}),
     "direct_kernel": convolution((3, 3, 4, 2), (2, 2), x={"far": True}, dilation=2),
+    "sequence_filter_kernel": convolution((3, 4, 9), (4,), x={"far": True}),
     "moments_kernel": norm((2, 3, 5), x={"far": True}),
     "gemm_filter_kernel": grouped("float16", far=True),
 }

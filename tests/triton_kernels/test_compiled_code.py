@@ -47,6 +47,12 @@ def depthwise(channels, side, size, dtype=BF16, last=False, batch=32, bias=True,
     step(function, empty(batch, channels, side, side, dtype=dtype, last=last), *parameters)
 
 
+def sequence(channels, steps, taps, dtype=BF16, is_view=False, batch=4, **options):
+    x = empty(batch, steps, channels, dtype=dtype).mT if is_view else empty(batch, channels, steps, dtype=dtype)
+    function = functools.partial(TF.conv1d, padding="causal", groups=channels, **options)
+    step(function, x, empty(channels, 1, taps, dtype=dtype), empty(channels, dtype=dtype))
+
+
 def grouped(groups, dtype=BF16, last=False):
     x = empty(32, 128, 14, 14, dtype=dtype, last=last)
     TF.conv2d_grad_filter(x, grad=x, filter_shape=(128, 128 // groups, 3, 3), padding=1, groups=groups)
@@ -75,6 +81,7 @@ ALIGNED = {
     "shuffle": lambda: step(lambda x: TF.channel_shuffle(x, 2), empty(64, 116, 28, 28)),
     "cat_shuffle": lambda: step(lambda a, b: TF.cat_shuffle([a, b], 2), empty(64, 58, 28, 28), empty(64, 58, 28, 28)),
     "crop": lambda: step(lambda x: TF.slice(x, [1, 2], [16, 16], [120, 120]), empty(64, 136, 136, dtype=FP32)),
+    "causal": lambda: sequence(2048, 4096, 4, FP32),
     "qkv": lambda: step(lambda x: TF.slices(x, [np.s_[:, i : i + 1024] for i in (0, 1024, 2048)]), empty(999, 3072)),
     "division": lambda: step(TF.divide, empty(2048, 2048), empty(2048, 2048)),
     "division by row": lambda: step(TF.divide, empty(2048, 2048, dtype=FP16), empty(2048, 1, dtype=FP16), second=True),
@@ -116,6 +123,10 @@ OTHERS = {
     "9x9, staged": lambda: depthwise(256, 16, 9, last=True),
     "3x3, float64": lambda: depthwise(8, 14, 3, FP64),
     "dilated": lambda: depthwise(32, 28, 3, dilation=2),
+    "dilated, stride 2": lambda: depthwise(32, 28, 3, dilation=2, stride=2),
+    "causal, a view": lambda: sequence(2048, 4096, 4, is_view=True),
+    "31 taps": lambda: sequence(512, 1001, 31),
+    "a long sequence": lambda: sequence(64, 2**26, 3, FP16, batch=1),
     "31x31": lambda: depthwise(128, 56, 31),
     "13x13, float32": lambda: depthwise(128, 28, 13, FP32),
     "9x9, wide": lambda: depthwise(16, 200, 9, FP16),
@@ -268,6 +279,9 @@ LAYERS = {
         conv_weight=x.sum(0)[:, None, :3, :3].clone(),
         padding=1,
         groups=24,
+    ),
+    "conv1d": lambda x, start: TF.conv1d(
+        x[:, :, 0].clone(), x.sum((0, 2))[:, None, :4].clone(), None, 1, "causal", 1, 24
     ),
     "conv2d, large": lambda x, start: TF.conv2d(x, x.sum(0)[:, None, :8, :8].clone(), padding=4, groups=24),
 }

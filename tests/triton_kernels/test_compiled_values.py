@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from kernel_cases import FAR, NHWC, check, convolution, division, grouped, norm, shuffle
+from kernel_cases import FAR, NHWC, NLC, check, convolution, division, grouped, norm, shuffle
 from support import DEVICE
 from torch import nn
 
@@ -57,6 +57,12 @@ CASES = {f"far, {name}": case for name, case in FAR.items()} | {
     "wide lanes, unaligned": wide((2, 16, 5, 8), (3, 3), x={"offset": 1}),
     "wide lanes, with NaN": wide((2, 16, 6, 11), (3, 5), x={"values": "special"}, padding=(0, 2, 3, 0)),
     "wide lanes, padded past the filter": wide((1, 16, 3, 9), (2, 2), padding=(4, 5, 3, 6), dilation=(1, 3)),
+    "sequence, in vectors": convolution((2, 5, 520), (4,), "bfloat16", padding=3),
+    "sequence, ragged": convolution((2, 3, 131), (4,), padding="causal"),
+    "sequence, a view with NaN": convolution((2, 66, 41), (4,), "bfloat16", NLC, x={"gap": 1, "values": "special"}),
+    "sequence, 31 taps": convolution((1, 3, 75), (31,), "float32"),
+    "sequence, stride 2": convolution((2, 9, 70), (5,), order=NLC, stride=2),
+    "phases": convolution((2, 3, 11, 9), (3, 3), "bfloat16", x={"values": "special"}, dilation=(4, 2)),
     "norm, 58 channels": norm((3, 58, 13, 15), order=NHWC),
     "norm, odd channels and pixels": norm((3, 7, 19, 19), "float32", NHWC, x={"values": "distant"}),
     "norm, small planes": norm((33, 5, 7, 7), "float16", residual=True),
@@ -73,7 +79,8 @@ def test_each_compiled_kernel_is_right(label, chip):
     decisions = []
     with emulated(chip), observe(decisions.append):
         check(*CASES[label], "cpu")
-    assert all(("columns" in it.plan.choices[0].config.kwargs) == label.startswith("wide lanes") for it in decisions)
+    is_wide = label.startswith("wide lanes") or "sequence" in label
+    assert all(("columns" in it.plan.choices[0].config.kwargs) == is_wide for it in decisions)
 
 
 # Each is large enough for several programs to share a sum.
@@ -89,6 +96,9 @@ TUNED = {
     "large filter": convolution((9, 1, 12, 5), (5, 11), "float32"),
     "large filter, staged": convolution((5, 9, 12, 10), (9, 9), "bfloat16", NHWC),
     "dilated": convolution((9, 3, 9, 9), (2, 2), dilation=2),
+    "dilated, in phases": convolution((9, 1, 9, 9), (3, 3), dilation=2),
+    "sequence": convolution((3, 5, 264), (4,), padding="causal"),
+    "sequence, a view": convolution((3, 40, 70), (9,), "bfloat16", NLC),
     "norm": norm((5, 24, 23, 23), order=NHWC, residual=True),
     "norm, planar": norm((9, 2, 48, 48), "float32"),
     "fused 3x3": norm((3, 16, 57, 8), order=NHWC, side=3),

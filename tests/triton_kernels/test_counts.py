@@ -11,8 +11,9 @@ from tilegrad.bench import suite
 from tilegrad.bench.static import MERGING_KERNELS
 from tilegrad.harness import emulated
 from tilegrad.harness.offline import compiling_for
-from tilegrad.layers import backend
+from tilegrad.layers import backend, convert
 from tilegrad.layers import functional as TF
+from tilegrad.layers.core.decision import observe
 from tilegrad.triton_kernels.convolution import planning
 from tilegrad.triton_kernels.convolution.geometry import Geometry, Gradients
 from tilegrad.triton_kernels.launch import signature_of
@@ -122,6 +123,33 @@ def test_the_passes_of_a_fused_run_use_their_sectors_and_banks(shape, size, stri
         in_loops = launch.counts_in_loops
         assert in_loops.bank_conflicts <= 0.1 * in_loops.shared_wavefronts, (launch.name, in_loops)
         assert launch.counts.load_efficiency >= 0.5, (launch.name, launch.counts.load_efficiency)
+
+
+@pytest.mark.parametrize(
+    ("is_view", "is_converted", "most"), [(False, False, (17, 29)), (True, False, (14, 26)), (True, True, (30, 46))]
+)
+def test_a_causal_filter_takes_few_instructions_and_whole_sectors(is_view, is_converted, most):
+    """A converted layer reads a view and writes rows of odd length. At the memory floor there is time for 36 and 54."""
+    shape, layer = (4, 2048, 4096), torch.nn.Conv1d(2048, 2048, 4, padding=3, groups=2048)
+    x = zeros(shape, (0, 2, 1) if is_view else (0, 1, 2), BF16).requires_grad_()
+
+    def step():
+        with backend("triton"), torch.autocast("cpu", BF16):
+            out = convert(layer)(x) if is_converted else TF.conv1d(x, *layer.parameters(), 1, "causal", 1, 2048)
+        torch.autograd.grad(out, (x, *layer.parameters()), torch.empty_like(out))
+
+    with compiling_for(90) as kernels, observe((parts := []).append):
+        step()
+    for part, kernel, limit in zip(parts, kernels, most, strict=False):
+        tile = part.plan.choices[0].config.kwargs
+        blocks_each = shape[0] * math.ceil(shape[2] / tile["columns"] / tile["lanes"]) / kernel.grid[1]
+        assert 4 < instructions_of(kernel, blocks_each, 1) / math.prod(shape) <= limit, kernel.name
+    with emulated(90, profile=True, max_blocks=4) as launches:
+        step()
+    for launch in launches[:2]:
+        in_loops = launch.counts_in_loops
+        assert in_loops.bank_conflicts <= 0.1 * in_loops.shared_wavefronts, (launch.name, in_loops)
+        assert min(in_loops.load_efficiency, in_loops.store_efficiency) >= 0.6, (launch.name, in_loops)
 
 
 def test_auto_picks_kernels_for_most_of_those_layers():
