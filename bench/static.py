@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 
-from torch import Tensor
-
 from tilegrad.bench.results import Row, identity
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import BenchCase
 from tilegrad.bench.variants import VARIANTS
-from tilegrad.harness.offline import Compiled, compiling_for, tensor_bytes
+from tilegrad.harness.offline import Compiled, compiling_for
 from tilegrad.layers import backend
-from tilegrad.layers.core.compat import saved_for_backward
-from tilegrad.layers.core.modes import CallCounter, Hollow
+from tilegrad.layers.core.counting import CallCounter, saved_bytes
+from tilegrad.layers.core.hollow import Hollow
 from tilegrad.triton_kernels.launch import clear_caches
 
 CAPABILITY = 90
@@ -25,23 +23,17 @@ def inspect(case: BenchCase) -> Row:
     for variant in ("kernels", "auto", "eager"):
         with compiling_for(CAPABILITY) as kernels, backend(VARIANTS[variant].backend), Hollow():
             data = subject.new_data()
-            saved = _held_bytes(saved_for_backward(subject.outputs(variant, data)))
+            saved = saved_bytes(subject.outputs(variant, data))
             call = subject.call(variant, data)
             kernels.clear()
             with CallCounter() as aten:
                 call()
-        aten.calls = [call for call in aten.calls if tensor_bytes(call[1])]
-        touched = sum(kernel.touched_bytes for kernel in kernels)
-        touched += sum(tensor_bytes(reads) + tensor_bytes(writes) for _, (reads, writes) in aten.calls)
-        row |= {f"{variant}_launches": len(kernels) + len(aten.calls), f"{variant}_mb": touched / 1e6}
+        touched = sum(kernel.touched_bytes for kernel in kernels) + aten.bytes
+        row |= {f"{variant}_launches": len(kernels) + aten.launches, f"{variant}_mb": touched / 1e6}
         row[f"{variant}_saved_mb"] = saved / 1e6
         if variant == "kernels":
             row |= _resources(kernels)
     return row
-
-
-def _held_bytes(tensors: list[Tensor]) -> int:
-    return sum({it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in tensors}.values())
 
 
 def _resources(kernels: list[Compiled]) -> Row:

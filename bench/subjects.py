@@ -16,8 +16,8 @@ from tilegrad.bench.suite import MODEL, BenchCase
 from tilegrad.bench.values import WrongResult, allowed_error, coarsen, fill, relative_error
 from tilegrad.bench.variants import VARIANTS
 from tilegrad.harness.entry import as_tuple
-from tilegrad.harness.offline import tensor_bytes
 from tilegrad.layers import backend, convert
+from tilegrad.layers.core.counting import tensor_bytes
 
 Call = Callable[[], Sequence[Tensor]]
 

@@ -10,10 +10,9 @@ from tilegrad.bench.compat import scheduling_only
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import BenchCase
 from tilegrad.bench.variants import VARIANTS
-from tilegrad.harness.offline import tensor_bytes, touched_bytes
 from tilegrad.layers import backend
+from tilegrad.layers.core.counting import CallCounter, tensor_bytes, touched_bytes
 from tilegrad.layers.core.decision import observe
-from tilegrad.layers.core.modes import CallCounter
 from tilegrad.layers.core.registered import OperatorCall
 from tilegrad.triton_kernels.cards import StandIn, card_of
 from tilegrad.triton_kernels.launch import standing_in
@@ -30,7 +29,7 @@ def bytes_of(case: BenchCase, variant: str) -> int:
         launched.clear()
         with CallCounter() as aten:
             call.run(call.operands)
-        inner.append(sum(launched) + sum(tensor_bytes(it) for _, used in aten.calls for it in used))
+        inner.append(sum(launched) + aten.bytes)
 
     torch.compiler.reset()
     subject = subject_of(case, "cuda")

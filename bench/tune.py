@@ -15,9 +15,9 @@ from tilegrad.bench.problems import Problem, check_plan, collecting
 from tilegrad.bench.subjects import subject_of
 from tilegrad.bench.suite import BenchCase
 from tilegrad.bench.timing import GpuClock
-from tilegrad.harness.offline import tensor_bytes
 from tilegrad.harness.workers import Workers
 from tilegrad.layers import backend
+from tilegrad.layers.core.counting import tensor_bytes
 from tilegrad.triton_kernels import tuning
 from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.launch import Choice, clear_caches

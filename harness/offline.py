@@ -5,33 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
+from tilegrad.layers.core.counting import touched_bytes
 from tilegrad.triton_kernels import compat
-from tilegrad.triton_kernels.assembly.kernel import assemble_kernel
 from tilegrad.triton_kernels.cards import CARDS, StandIn
 from tilegrad.triton_kernels.launch import Launch, standing_in
 from tilegrad.triton_kernels.layout import Ints
-
-
-def tensor_bytes(values: Any) -> int:
-    """The size of the distinct tensors in nested lists and tuples."""
-    pending, sizes = [values], {}
-    while pending:
-        value = pending.pop()
-        if isinstance(value, (list, tuple)):
-            pending += value
-        elif isinstance(value, torch.Tensor):
-            sizes[id(value)] = value.numel() * value.itemsize
-    return sum(sizes.values())
-
-
-def touched_bytes(launch: Launch, tensors: tuple[Any, ...]) -> int:
-    """Each argument counts once and whole, except that a copy reads no more from a source than it writes."""
-    if launch.kernel is not assemble_kernel:
-        return sum(map(tensor_bytes, tensors))
-    outs, sources = tensors
-    return tensor_bytes(outs) + min(tensor_bytes(sources), tensor_bytes(outs) * max(map(len, sources)))
 
 
 class Compiled(NamedTuple):

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import traceback
@@ -66,3 +67,14 @@ def python(*arguments, cwd=None, check=True, **variables):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def explained_rows(capsys):
+    """By the name of each row's first layer: its layers, its route and its reason."""
+    lines = capsys.readouterr().out.rpartition("\n\n")[2].splitlines()
+    columns, rows = [slice(*it.span()) for it in re.finditer("-+", lines[1])], []
+    for line in lines[2:]:
+        rows += [[] for _ in range(bool(line[columns[1]].strip()))]
+        rows[-1].append([line[column] for column in columns])
+    cells = [[" ".join(" ".join(column).split()) for column in zip(*row, strict=True)] for row in rows]
+    return {name: " | ".join([layers, *verdict]) for layers, name, *verdict in cells}

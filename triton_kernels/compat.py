@@ -1,4 +1,4 @@
-"""Every use of a private Triton name, and stand-ins that let the package import where Triton is missing."""
+"""Every use of a private Triton name, and stand-ins that let the package import and plan where Triton is missing."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import re
 import subprocess
 import tempfile
 import threading
+from collections import namedtuple
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -24,8 +25,12 @@ try:
     from triton import Config
     from triton.language.extra import libdevice
 except ImportError:
-    tl = SimpleNamespace(constexpr=lambda value: value)
-    triton = Config = libdevice = None
+    # Planners still run, so that `explain` can forecast.
+    _TYPES = "int32", "int64", "float16", "bfloat16", "float32", "float64"
+    tl = SimpleNamespace(constexpr=namedtuple("constexpr", "value"), **{name: name for name in _TYPES})
+    _OPTIONS = [(name, Any, default) for name, default in (("num_warps", 4), ("num_stages", 3), ("maxnreg", None))]
+    Config = dataclasses.make_dataclass("Config", ["kwargs", *_OPTIONS], eq=False)
+    triton = libdevice = None
 
 HAS_TRITON = triton is not None
 INTERPRETING: bool = HAS_TRITON and triton.knobs.runtime.interpret

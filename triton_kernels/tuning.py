@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from filelock import FileLock
 
+from tilegrad.triton_kernels.cards import host
 from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.files import replacing
 from tilegrad.triton_kernels.layout import dtype_name
@@ -47,7 +48,9 @@ def bucket(operation: str, dtype: torch.dtype, elements: int, *traits: object) -
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return host.stand_in.card.name if host.stand_in and host.stand_in.has_tables else "cpu"
 
 
 def table_name(gpu: str) -> str:

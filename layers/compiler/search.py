@@ -12,7 +12,6 @@ from tilegrad.layers.compiler.nodes import is_in_place, is_tensor, place_of, rea
 from tilegrad.layers.core import compat, compiler_compat, routing
 
 NOT_MATCHED = "not matched"
-TOO_SMALL = "kernels would save less time than the call costs"
 NOT_TAKEN = "no kernel is known to be faster, or to give the same result"
 WATCHED = "a checkpoint, a hook, a mode, a transform or a subclass is watching"
 

@@ -1,161 +1,144 @@
-"""`explain`: which route each layer of a model takes, and why."""
+"""`explain`: which layers of a model run kernels, what that saves, and what would save more."""
 
-import contextlib
-import copy
-import random
-from collections.abc import Iterator
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from tabulate import tabulate
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from tilegrad.layers.conversion.converting import (
-    check_model,
-    is_converted,
-    is_for_fusing,
-    is_of_a_known_kind,
-    why_left_alone,
-)
-from tilegrad.layers.conversion.members import NORM_RANKS
-from tilegrad.layers.conversion.run_offer import Fused
-from tilegrad.layers.convolution.ops import CONVOLUTION, parts_of
-from tilegrad.layers.core import routing
-from tilegrad.layers.core.compat import Onlooker
-from tilegrad.layers.core.decision import Part, observe
-from tilegrad.layers.core.entrance import SteppedAside
-from tilegrad.triton_kernels.layout import layout_of
+from tilegrad.layers.conversion.advice import advise, counted, with_kernels
+from tilegrad.layers.conversion.converting import check_model
+from tilegrad.layers.conversion.forecast import Forecaster, Step, card_named
+from tilegrad.layers.conversion.isolation import copy_with, leaving_no_trace, tensors_in, tensors_of, unwrapped
+from tilegrad.layers.conversion.verdicts import Tracer, Verdict, Verdicts
+from tilegrad.layers.core import compat, routing
+from tilegrad.triton_kernels.cards import Card
+from tilegrad.triton_kernels.layout import dtype_name, is_channels_last
 
-Verdict = tuple[str, str]  # route and reason
-NOT_FUSED = "not fused: that takes a GPU, a large input, no hooks, and a converted Sequential or block round it"
+Inputs = tuple[Sequence[Any], dict[str, Any]]
+WIDTH = 116
+ESTIMATES = "Every figure is an estimate, from counting what would be launched."
 
 
-def _is_ours(layer: nn.Module) -> bool:
-    return is_converted(layer) or any(kind.__module__.startswith("tilegrad.layers.") for kind in type(layer).__mro__)
+def _size(count: int) -> str:
+    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
+    return f"{count / scale:.1f} {unit}"
 
 
-def _verdict(part: Part) -> Verdict:
-    if part.planner is not CONVOLUTION.planner or not part.signature:
-        return "kernel" if part.plan else "PyTorch", part.reason
-    layouts = [None if operand is None else layout_of(operand) for operand in part.operands]
-    parts = parts_of(routing.state.route, part.attrs, layouts, part.operands[0].device)
-    kernels = {name: its for name, its in parts.items() if its.plan}
-    if not kernels:
-        return "PyTorch", parts["filter gradient"].reason
-    reason = next(iter(kernels.values())).reason
-    return "kernel: " + ", ".join(kernels), reason if kernels == parts else f"{reason}; PyTorch does the rest"
+def _share(verdicts: Verdicts, fused_runs: int, verb: str) -> str:
+    if not verdicts:
+        return "No layer is of a kind that tilegrad has."
+    ours, known = len(with_kernels(verdicts)), len(verdicts)
+    runs = f", with {counted(fused_runs, 'fused run')}" * bool(fused_runs)
+    layers = f"{ours} of {counted(known, 'layer')} of the kinds that tilegrad has ({ours / known:.0%})"
+    return f"Kernels {verb} {layers}{runs}."
 
 
-class _Tracer:
-    """Follows one forward pass, and keeps a verdict for each of tilegrad's layers and each direct call."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.names = {layer: name for name, layer in model.named_modules()}
-        self.verdicts: dict[str, list[Verdict]] = {}
-        self.running = [""]
-        self.offer: Any = None
-
-    def note(self, verdict: Verdict, name: str | None = None) -> None:
-        name = self.running[-1] if name is None else name
-        if verdict not in self.verdicts.setdefault(name, []):
-            self.verdicts[name].append(verdict)
-
-    def see(self, event: Part | SteppedAside | Fused) -> None:
-        """What becomes of a run is told of its members, and not of the layer that holds them."""
-        if isinstance(event, Fused):
-            self.offer = event.layers
-            return
-        verdict = _verdict(event) if isinstance(event, Part) else ("PyTorch", f"steps aside: {event.reason}")
-        members, self.offer = self.offer, None
-        if members is None:
-            self.note(verdict)
-        elif verdict[0] == "kernel":
-            kinds = ", ".join(type(layer).__name__ for layer in members)
-            for layer in members:
-                if layer in self.names and (type(layer) in NORM_RANKS or isinstance(layer, nn.Conv2d)):
-                    self.note((f"kernel: fused {kinds}", verdict[1]), self.names[layer])
-
-    def enter(self, name: str, *_: Any) -> None:
-        self.running.append(name)
-
-    def leave(self, *_: Any) -> None:
-        self.running.pop()
+def _rows(model: nn.Module, verdicts: Verdicts) -> str:
+    """One for the layers that share a verdict, kernels first."""
+    groups: dict[Verdict, list[str]] = {}
+    for name, its in verdicts.items():
+        for verdict in its:
+            groups.setdefault(verdict, []).append(name)
+    layers, rows = dict(model.named_modules()), []
+    for verdict, names in sorted(groups.items(), key=lambda group: not group[0].is_kernel):
+        kinds = Counter(type(layers[name]).__name__ for name in names)
+        words = (textwrap.fill(it, 36) for it in verdict)
+        rows.append(("\n".join(f"{count} {kind}" for kind, count in kinds.items()), names[0] or "(model)", *words))
+    headers = ["layers", "the first", "route", "why"]
+    return tabulate(rows, headers, disable_numparse=True) if rows else ""
 
 
-@contextlib.contextmanager
-def _leaving_no_trace(model: nn.Module, inputs: tuple[Any, ...]) -> Iterator[None]:
-    """Buffers and every generator of random numbers are as they were after the block."""
-    with contextlib.ExitStack() as stack:
-        for layer in model.modules():
-            for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
-                if not nn.parameter.is_lazy(buffer):
-                    stack.callback(setattr, layer, name, buffer)
-                    setattr(layer, name, buffer.clone())
-        gpus = {tensor.device for tensor in (*model.parameters(), *inputs) if getattr(tensor, "is_cuda", False)}
-        stack.enter_context(torch.random.fork_rng(gpus))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        yield
+def _what_ran(model: nn.Module, inputs: Inputs) -> list[str]:
+    if any(map(is_lazy, tensors := tensors_of(model))):  # Running it would settle their sizes.
+        model = copy_with(model, filter(is_lazy, tensors), torch.clone)
+    tracer = Tracer(model)
+    with tracer.following(), leaving_no_trace(model, inputs):
+        model(*inputs[0], **inputs[1])
+    verdicts = tracer.verdicts()
+    devices = [tensor.device for tensor in (*tensors_in(inputs), *tensors)]
+    has_gpu = any(routing.may_run_kernels(routing.current().backend, device) for device in devices)
+    hint = 'For the bytes that this saves, pass gpu="cuda".' if has_gpu else 'For what a GPU would do, pass gpu="H100".'
+    return [f"{_share(verdicts, tracer.fused_runs, 'ran')}\n{hint}", _rows(model, verdicts)]
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """The model that one device runs. One with lazy layers is copied, since running it would settle their sizes."""
-    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        model = model.module
-    is_lazy = any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
-    if not is_lazy:
-        return model
-    lazy: list[Any] = [buffer for buffer in model.buffers() if nn.parameter.is_lazy(buffer)]  # PyTorch cannot copy one.
-    return copy.deepcopy(model, {id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype) for buffer in lazy})
+def _heading(forecaster: Forecaster, step: Step) -> str:
+    what = "a training step" if step.is_training else "a forward pass"
+    for x in tensors_in(forecaster.inputs)[:1]:
+        layout = " channels_last" * is_channels_last(x.shape, x.stride())
+        what += f" on {'x'.join(map(str, x.shape))} {dtype_name(x.dtype)}{layout}"
+    what += f", under {dtype_name(forecaster.autocast)} autocast" if forecaster.autocast else ", with no autocast"
+    return f"Forecast for {forecaster.card.name}: {what}.\n{ESTIMATES}"
 
 
-def _without_a_call(layer: nn.Module) -> list[Verdict]:
-    if isinstance(layer, torch.jit.ScriptModule):
-        return [("PyTorch", "TorchScript runs no kernels")] * (not list(layer.children()))
-    if type(layer) in NORM_RANKS:
-        return [("PyTorch", NOT_FUSED)]
-    if is_for_fusing(layer):
-        return []
-    if _is_ours(layer):
-        return [("PyTorch", "no kernel was called for: it returns views, or this input did not reach it")]
-    if is_of_a_known_kind(layer):
-        return [("PyTorch", "left alone: " + (why_left_alone(layer) or "the model has not been converted"))]
-    return []
+def _counts(before: Step, after: Step) -> str:
+    rows = [
+        (label, text(theirs), text(ours), f"{ours / theirs:.2f}")
+        for label, text, theirs, ours in (
+            ("bytes moved", _size, before.moved_bytes, after.moved_bytes),
+            ("saved for backward", _size, before.saved_bytes, after.saved_bytes),
+            ("launches", str, before.launches, after.launches),
+        )
+        if theirs
+    ]
+    headers, sides = ["estimate", "PyTorch", "tilegrad", "ratio"], ("left", "right", "right", "right")
+    return tabulate(rows, headers, disable_numparse=True, colalign=sides) if rows else ""
 
 
-def explain(model: nn.Module, *inputs: Any) -> None:
-    """Runs a model eagerly, and prints for each layer whether kernels or PyTorch ran it, and why.
+def _forecast(model: nn.Module, inputs: Inputs, card: Card, is_compiled: bool) -> list[str]:
+    forecaster = Forecaster(model, inputs, card)
+    with leaving_no_trace(model):  # A closure may lead the copy back to it.
+        before, step = forecaster.step("torch"), forecaster.step()
+        changes, verdicts = advise(forecaster, before, step)
+    summary = [_share(verdicts, step.fused_runs, "would run")]
+    if step.kernel_bytes and before.moved_bytes:
+        replaced = max(0, 1 - (step.moved_bytes - step.kernel_bytes) / before.moved_bytes)
+        summary.append(f"They would take over {replaced:.0%} of the bytes that PyTorch moves.")
+    if any(
+        verdict.route.endswith(("gradient", "gradients", "forward")) for its in verdicts.values() for verdict in its
+    ):
+        summary.append("A convolution by itself gains time and not bytes: `tilegrad-bench run --model` measures that.")
+    if is_compiled:
+        summary.append(
+            'This is for the model run eagerly. For the compiled one, give a backend options={"explain": True}.'
+        )
+    if forecaster.hollow.was_read:
+        summary.append("The model reads values that it computes. They were taken as zeros.")
+    advice = [textwrap.fill(change, WIDTH, initial_indent="- ", subsequent_indent="  ") for change in changes]
+    parts = (
+        "\n".join(summary),
+        _counts(before, step) * bool(step.kernel_bytes),
+        "\n".join(["To gain more:", *advice]) * bool(advice),
+    )
+    return [_heading(forecaster, step), *parts, _rows(forecaster.model, verdicts)]
 
-    Its buffers and all random state are left as they were.
+
+def explain(model: nn.Module, /, *inputs: Any, gpu: str | torch.device | None = None, **keyword_inputs: Any) -> None:
+    """Prints which of a model's layers run kernels and why, here or on another GPU.
+
+    The model, its gradients and all random state are left as they were.
 
     Args:
-        model: any `nn.Module`, which may be compiled, wrapped for data parallelism, or lazy.
-        inputs: what the model is called with.
+        model: any `nn.Module`, converted or not. It may be compiled, wrapped for data parallelism, or lazy.
+        inputs, keyword_inputs: what the model is called with. For a forecast they may be on any device, "meta" too.
+        gpu: None runs the model as it is. "H100", "A100", "B200", "RTX 3090", "RTX 4090" or "cuda", for this machine's
+            own, gives a forecast for that card, at these sizes, dtypes and layouts, and under the autocast round the
+            call. It estimates the bytes moved and saved, says what would gain more, and computes no activation.
 
     Example:
-        >>> explain(convert(nn.Conv2d(8, 8, 3, groups=8)), torch.rand(2, 8, 5, 5))
-        layer    class    route    why
-        -------  -------  -------  --------------------------------------------------
-        (model)  Conv2d   PyTorch  steps aside: kernels need Triton and a CUDA tensor
+        >>> block = convert(nn.Sequential(nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 64, 3, groups=64)))
+        >>> explain(block, torch.empty(256, 64, 56, 56, device="meta"), gpu="H100")
+        Forecast for NVIDIA H100 80GB HBM3: a training step on 256x64x56x56 float32, with no autocast.
+        ...
     """
     check_model(model)
-    model = _unwrapped(model)
-    tracer = _Tracer(model)
-    with contextlib.ExitStack() as stack:
-        for name, layer in model.named_modules():
-            if not isinstance(layer, torch.jit.ScriptModule):
-                stack.enter_context(layer.register_forward_pre_hook(Onlooker(tracer.enter, name)))
-                stack.enter_context(layer.register_forward_hook(Onlooker(tracer.leave)))
-        stack.enter_context(observe(tracer.see, (Part, SteppedAside, Fused)))
-        stack.enter_context(_leaving_no_trace(model, inputs))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        model(*inputs)
-
-    rows = [
-        (name or "(model)", type(layer).__name__, *verdict)
-        for name, layer in model.named_modules()
-        for verdict in tracer.verdicts.get(name) or _without_a_call(layer)
-    ]
-    headers = ["layer", "class", "route", "why"]
-    print(tabulate(rows, headers, disable_numparse=True) if rows else "No layer is of a kind that tilegrad has.")
+    card, inner = None if gpu is None else card_named(gpu), unwrapped(model)
+    if card is None:
+        parts = _what_ran(inner, (inputs, keyword_inputs))
+    else:
+        parts = _forecast(inner, (inputs, keyword_inputs), card, is_compiled=compat.is_compiled(model))
+    print(*filter(None, parts), sep="\n\n")

@@ -111,16 +111,36 @@ def engine_wants(node: Any) -> bool:
         return True
 
 
-def saved_for_backward(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """What the graph behind some tensors holds. A hook would see it too, but would change what is fused."""
+def nodes_behind(outputs: Sequence[torch.Tensor]) -> set[Any]:
     pending: list[Any] = [output.grad_fn for output in outputs]
-    seen, saved = {None}, []
+    seen = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            saved += [getattr(node, name) for name in dir(node) if name.startswith(("_saved_", "saved_tensors"))]
             pending += [earlier for earlier, _ in node.next_functions]
-    return [value for value in tree_leaves(saved) if isinstance(value, torch.Tensor)]
+    return seen - {None}
+
+
+def saved_for_backward(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """What the graph behind some tensors holds. A hook would change what is fused; unpacking reruns a checkpoint."""
+    saved = [
+        getattr(node, name) for node in nodes_behind(outputs) for name in dir(node) if name.startswith("_raw_saved")
+    ]
+    return [it.data for it in tree_leaves(saved) if isinstance(getattr(it, "data", None), torch.Tensor)]
+
+
+def is_in_disabled_autocast() -> bool:
+    """`torch.autocast("cuda")` switches itself off on a machine with no GPU, and leaves only its dtype."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0 and not is_any_autocast_enabled()
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    return any(layer._compiled_call_impl or uncompiled(layer) is not layer for layer in model.modules())
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return getattr(model, "_orig_mod", model)
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -15,6 +15,8 @@ from tilegrad.layers.core.routing import Route
 from tilegrad.layers.core.savings import HostCost, Savings
 from tilegrad.triton_kernels.launch import Needs, Signature, device_of, on_clear
 
+TOO_SMALL = "kernels would save less time than the call costs"
+
 
 class Way(NamedTuple):
     """What a call comes to, once its arguments are checked."""
@@ -120,7 +122,7 @@ class Offer(Entrance):
         if reason := routing.why_torch(route.backend, device_of(signature)):
             return _Terms(run, reason=reason)
         savings = self.weigh(route, way.attrs, *operands)
-        reason = "kernels would save less time than the layer costs" if savings.has_kernels() else NOT_FASTER
+        reason = TOO_SMALL if savings.has_kernels() else NOT_FASTER
         cost = self.cost(way.attrs) if callable(self.cost) else self.cost
         return _Terms(run, savings.exceed(cost, operands, torch.is_grad_enabled()), savings.has_kernels(), reason)
 

@@ -107,7 +107,7 @@ def may_run_kernels(backend: str, device: torch.device) -> bool:
 
 def is_capturing() -> bool:
     """A CUDA graph replays without the host, so while one is captured no layer steps aside."""
-    return host.stand_in is None and torch.cuda.is_current_stream_capturing()
+    return host.stand_in.is_capturing if host.stand_in else torch.cuda.is_current_stream_capturing()
 
 
 def is_host_free(x: torch.Tensor) -> bool:

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tilegrad.bench import static, suite
-from tilegrad.harness.offline import tensor_bytes
-from tilegrad.layers.core.modes import CallCounter
+from tilegrad.layers.core.counting import CallCounter, tensor_bytes
 
 
 def test_atens_inner_passes_are_counted():
@@ -17,8 +16,7 @@ def test_atens_inner_passes_are_counted():
     def passes(call):
         with CallCounter() as counter:
             results = call()
-        moved = sum(tensor_bytes(reads) + tensor_bytes(writes) for _, (reads, writes) in counter.calls)
-        return results, (moved // tensor_bytes(x), len(counter.calls))
+        return results, (counter.bytes // tensor_bytes(x), counter.launches)
 
     for function, wanted, forward, backward in (
         (lambda: F.batch_norm(x, None, None, training=True), x, (3, 3), (5, 2)),

@@ -17,7 +17,7 @@ from tilegrad.layers import functional as TF
 from tilegrad.layers.compiler import rewriting
 from tilegrad.layers.compiler.search import Target
 from tilegrad.layers.core import compiler_compat
-from tilegrad.layers.core.modes import CallCounter
+from tilegrad.layers.core.counting import CallCounter
 
 RUN = ["norm, relu6, convolution, norm, silu"]
 

@@ -11,7 +11,7 @@ from triton.compiler.compiler import CompiledKernel, LazyDict
 
 from tilegrad.layers import functional as TF
 from tilegrad.layers.core import compat
-from tilegrad.layers.core.modes import CallCounter
+from tilegrad.layers.core.counting import CallCounter
 from tilegrad.triton_kernels.cards import H100, StandIn
 from tilegrad.triton_kernels.compat import driver_for, record_launches
 from tilegrad.triton_kernels.launch import standing_in

@@ -10,8 +10,8 @@ from torch import nn
 from tilegrad import convert, revert
 from tilegrad.layers import Conv1d
 from tilegrad.layers import functional as TF
+from tilegrad.layers.core.counting import CallCounter
 from tilegrad.layers.core.decision import observe
-from tilegrad.layers.core.modes import CallCounter
 
 NAN = float("nan")
 

@@ -11,8 +11,8 @@ from tilegrad.harness.comparison import without_tf32
 from tilegrad.layers import backend, convert, revert
 from tilegrad.layers.conversion.converting import is_converted
 from tilegrad.layers.core import routing
+from tilegrad.layers.core.counting import CallCounter
 from tilegrad.layers.core.decision import observe
-from tilegrad.layers.core.modes import CallCounter
 
 torchvision = pytest.importorskip("torchvision")
 models = torchvision.models

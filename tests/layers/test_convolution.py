@@ -14,8 +14,8 @@ from tilegrad.harness.memory import guarded_allocations
 from tilegrad.layers import Conv2d, backend
 from tilegrad.layers import functional as TF
 from tilegrad.layers.convolution import ops as convolution_ops
+from tilegrad.layers.core.counting import CallCounter
 from tilegrad.layers.core.decision import observe
-from tilegrad.layers.core.modes import CallCounter
 from tilegrad.triton_kernels.convolution.geometry import Geometry, Gradients
 from tilegrad.triton_kernels.convolution.planning import FilterSettings, plan_filter_grad, plan_forward, plan_input_grad
 from tilegrad.triton_kernels.launch import signature_for

@@ -9,8 +9,8 @@ from support import DEVICE, FLOATS, arange, assert_equal, ones, rand, tensor
 from tilegrad.harness.memory import guarded_allocations
 from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
+from tilegrad.layers.core.compat import TorchDispatchMode
 from tilegrad.layers.core.decision import observe
-from tilegrad.layers.core.modes import CallCounter
 
 INF, NAN = math.inf, math.nan
 FP16, BF16, FP32, FP64 = FLOATS
@@ -108,10 +108,16 @@ def test_a_number_divides_itself_exactly(each_backend):
     """Given a Python number, PyTorch on CUDA multiplies by its reciprocal. So none may reach it there."""
     x = tensor([41])
     assert [TF.divide(x, 41, rounding_mode=mode).item() for mode in (None, "trunc", "floor")] == [1, 1, 1]
-    with CallCounter() as counter:
+    divisors = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            divisors.extend(args[1:2] if func.__name__.startswith("div") else ())
+            return func(*args, **kwargs or {})
+
+    with Watching():
         for mode in (None, "trunc", "floor"):
             TF.divide(x.to("meta"), 41, rounding_mode=mode)
-    divisors = [arguments[1] for name, (arguments, _) in counter.calls if name.startswith("div")]
     assert len(divisors) == 3 and all(torch.is_tensor(divisor) and divisor.is_meta for divisor in divisors)
 
 

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import CHANNELS_LAST, DEVICE, assert_equal, ones, pretending, rand, tensor
+from support import CHANNELS_LAST, DEVICE, assert_equal, explained_rows, ones, pretending, rand, tensor
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
@@ -412,7 +412,7 @@ def test_explain_names_each_run_and_moves_no_statistics(capsys, kernels):
     model, _ = twins(nn.Sequential(chain(), Doubling(BN()), resnet.BasicBlock(2, 2)))
     before = copy.deepcopy(model.state_dict())
     explain(model, rand(2, 2, 4, 4, dtype=F64))
-    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
-    assert all("fused BatchNorm2d, ReLU6, Conv2d, BatchNorm2d, SiLU" in lines[f"0.{index}"] for index in (0, 2, 3))
-    assert "not fused" in lines["1.0"] and "kernel: fused" in lines["2.bn2"] and "(model)" not in lines
+    rows = explained_rows(capsys)
+    assert "2 BatchNorm2d 1 Conv2d | kernel: fused BatchNorm2d, ReLU6, Conv2d, BatchNorm2d, SiLU" in rows["0.0"]
+    assert "not fused" in rows["1.0"] and "kernel: fused" in rows["2.bn2"] and "(model)" not in rows
     assert_equal(model.state_dict(), before)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tilegrad.layers import backend
 from tilegrad.layers import functional as TF
 from tilegrad.layers.core.compat import saved_for_backward
-from tilegrad.layers.core.modes import CallCounter
+from tilegrad.layers.core.counting import CallCounter
 
 STOCK = {None: lambda z: z, "relu": F.relu, "relu6": F.relu6, "silu": F.silu, "hardswish": F.hardswish, "gelu": F.gelu}
 

@@ -5,7 +5,7 @@ from support import DEVICE, rand
 from torch.autograd import forward_ad
 
 from tilegrad.layers.core import caches
-from tilegrad.layers.core.modes import CallCounter
+from tilegrad.layers.core.counting import CallCounter
 from tilegrad.layers.core.operator import Operator, every
 from tilegrad.layers.core.routing import Route
 from tilegrad.triton_kernels.compat import Config

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from tilegrad.layers.compiler.nodes import arguments_of, is_tensor, name_of, value_of
-from tilegrad.layers.compiler.search import TOO_SMALL, Search, Target, why_no_kernels
+from tilegrad.layers.compiler.search import Search, Target, why_no_kernels
 from tilegrad.layers.core import routing
+from tilegrad.layers.core.entrance import TOO_SMALL
 from tilegrad.layers.core.operator import SMALL_ELEMENTS
 from tilegrad.layers.division.functions import divide
 from tilegrad.triton_kernels.primitives import FLOATS

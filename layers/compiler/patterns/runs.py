@@ -12,9 +12,10 @@ from tilegrad.layers.compiler.nodes import arguments_of, example_of, have_same_s
 from tilegrad.layers.compiler.patterns import convolutions
 from tilegrad.layers.compiler.patterns.activations import RELU6_BOUNDS, activation_at
 from tilegrad.layers.compiler.patterns.convolutions import Convolution, convolution_at, plain_settings, zero_padding
-from tilegrad.layers.compiler.search import NOT_TAKEN, TOO_SMALL, Search, Target, why_no_kernels
+from tilegrad.layers.compiler.search import NOT_TAKEN, Search, Target, why_no_kernels
 from tilegrad.layers.conversion import run_offer
 from tilegrad.layers.core import routing
+from tilegrad.layers.core.entrance import TOO_SMALL
 from tilegrad.layers.normalization import traced
 from tilegrad.triton_kernels.normalization.run import NO_NORM, fusable_filter, join_operands
 
