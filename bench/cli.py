@@ -1,4 +1,4 @@
-"""`tilegrad-bench`: run, tune, report, host, traffic, plot and compare."""
+"""`tilegrad-bench`: run, count, tune, report, host, traffic, plot and compare."""
 
 import argparse
 import contextlib
@@ -51,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     what = choice.add_mutually_exclusive_group()
     what.add_argument("--suite", choices=("quick", "full"), help="default: quick, and for a report full")
     what.add_argument("--op", choices=OPERATIONS, help="one operator, on --shape")
-    what.add_argument("--model", help="a torchvision name, timm/NAME, or MODULE:FUNCTION that returns your model")
+    what.add_argument(
+        "--model", nargs="+", help="a torchvision name, timm/NAME, or MODULE:FUNCTION that returns your model"
+    )
     choice.add_argument("--shape", type=_shape, help="of the input, such as 128x96x56x56")
     choice.add_argument(
         "--set",
@@ -74,6 +76,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--csv", type=writable, metavar="FILE", help="default: a new results*.csv in this folder")
     run.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     run.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu times what gains with no kernel")
+    counts = commands.add_parser("count", parents=[choice], help="count launches and bytes; it needs no GPU")
+    counts.add_argument("--csv", type=writable, metavar="FILE", help="default: a new results*.csv in this folder")
+    counts.add_argument("--chart", type=writable, metavar="FILE", help="draw the default's counts over eager's")
     commands.add_parser("host", parents=[choice], help="time what Python costs, against PyTorch's own calls")
     commands.add_parser("traffic", parents=[choice], help="count the bytes that compiled models move")
     commands.add_parser("tune", parents=[choice], help="find and store the best configurations for this GPU")
@@ -98,19 +103,21 @@ def _own_cases(options: argparse.Namespace, layouts: Sequence[str]) -> list[Benc
     allowed = list(inspect.signature(OPERATIONS[options.op]).parameters)[1:] if options.op else []
     if unknown := settings.keys() - allowed:
         raise ValueError(f"--set takes {', '.join(allowed) or 'nothing'} here, got {', '.join(sorted(unknown))}")
-    workload = (
-        Workload(options.op, options.shape, settings)
-        if options.op
-        else Workload(MODEL, options.shape, {"name": options.model})
-    )
-    try:  # A dry run, so that a bad shape is an error now and not in a worker.
-        cases = list(suite.cases_of([workload], options.dtype or suite.DTYPES[:1], layouts))
+    workloads = [Workload(MODEL, options.shape, {"name": name}) for name in dict.fromkeys(options.model or ())]
+    workloads = workloads or [Workload(options.op, options.shape, settings)]
+    return [case for workload in workloads for case in _tried(workload, options.dtype or suite.DTYPES[:1], layouts)]
+
+
+def _tried(workload: Workload, dtypes: Sequence[str], layouts: Sequence[str]) -> list[BenchCase]:
+    """After a dry run, so that a bad shape is an error now and not in a worker."""
+    try:
+        cases = list(suite.cases_of([workload], dtypes, layouts))
         for case in cases[:1]:
-            if options.op:
+            if workload.family == MODEL:
+                models.check_input(models.build(workload.settings["name"]), workload.shape)
+            else:
                 subject = subject_of(case, "meta")
                 subject.call("auto", subject.new_data())()
-            else:
-                models.check_input(models.build(options.model), options.shape)
     except ModuleNotFoundError:
         raise
     except Exception as error:  # A model may raise anything.
@@ -152,15 +159,27 @@ def _new_file() -> Path:
     return next(path for path in paths if not path.exists())
 
 
+def _count(options: argparse.Namespace, clock: GpuClock | None) -> int:
+    cases, path, chart = _cases(options), options.csv or _new_file(), getattr(options, "chart", None)
+    if chart:
+        from tilegrad.bench.plots import plot_counts  # matplotlib is optional.
+
+        if chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--chart must end in .png, .svg or .pdf, got {chart}")
+    print("There is no GPU, so there are no timings. " * (options.command == "run"), end="")
+    print(f"These figures are counts, from compiling for sm_{static.CAPABILITY}.\n")
+    rows = in_parallel(static.inspect, cases, options.jobs or worker_count(16), "compiling")
+    rows = [row | environment("cpu") for row in rows]
+    print(text.static_table(results.write(path, list(rows[0]), rows)), f"\nWrote {path}.", sep="\n")
+    if chart:
+        plot_counts(rows, chart)
+    return 0
+
+
 def _run(options: argparse.Namespace, clock: GpuClock | None) -> int:
-    cases, path, workers = _cases(options), options.csv or _new_file(), options.jobs or worker_count(16)
     if clock is None:
-        print(
-            f"There is no GPU, so there are no timings. These figures come from compiling for sm_{static.CAPABILITY}.\n"
-        )
-        rows = [row | environment("cpu") for row in in_parallel(static.inspect, cases, workers, "compiling")]
-        print(text.static_table(results.write(path, list(rows[0]), rows)), f"\nWrote {path}.", sep="\n")
-        return 0
+        return _count(options, clock)
+    cases, path, workers = _cases(options), options.csv or _new_file(), options.jobs or worker_count(16)
     has_existed = path.exists()
     rows = results.write(
         path, results.TIMED_COLUMNS, measure.measure_all(cases, clock, workers, not options.no_compile)
@@ -267,7 +286,7 @@ def main(argv: Sequence[str] | None = None, clock: GpuClock | None = None) -> in
         if clock is None and (INTERPRETING or not HAS_TRITON):
             raise ValueError("benchmarks need Triton's compiler: install Triton, and do not set TRITON_INTERPRET")
         clock = clock or (GpuClock() if torch.cuda.is_available() else None)
-        commands = {"run": _run, "tune": _tune, "report": _report, "host": _host, "traffic": _traffic}
+        commands = {"run": _run, "count": _count, "tune": _tune, "report": _report, "host": _host, "traffic": _traffic}
         return commands[options.command](options, clock)
     except BrokenPipeError:  # as after `--list | head`
         return 0

@@ -1,5 +1,6 @@
-"""Charts of a result file."""
+"""Charts of results."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from tilegrad.bench.results import Row
+from tilegrad.bench.results import Row, label
 from tilegrad.bench.text import speed_up
 
 SERIES = {
@@ -83,3 +84,26 @@ def plot(rows: Sequence[Row], folder: Path) -> list[Path]:
         )
         figure.savefig(folder / name, dpi=120)
     return [folder / name for name in figures]
+
+
+def plot_counts(rows: Sequence[Row], path: Path) -> None:
+    """Under default settings, over eager PyTorch's."""
+    counts = {"mb": "bytes moved", "saved_mb": "memory saved for backward", "launches": "launches"}
+    words = [label(row).split() for row in rows]
+    shared = [word for word in words[0] if all(word in its for its in words)] if len(rows) > 1 else []
+    names = [" ".join(word.removeprefix("name=") for word in its if word not in shared) for its in words]
+    figure = Figure((9, 1.3 + 0.3 * len(rows)), layout="constrained")
+    panels = figure.subplots(1, len(counts), sharex=True, sharey=True)
+    for axes, (column, title) in zip(panels, counts.items(), strict=True):
+        ratios = [row[f"auto_{column}"] / (row[f"eager_{column}"] or math.nan) for row in rows]
+        axes.bar_label(
+            axes.barh(range(len(rows)), ratios, 0.7, color="#0072B2"), fmt="%.2f", padding=-28, color="white"
+        )
+        axes.axvline(1, color="#D55E00", linewidth=1)
+        axes.set_title(title, size="medium")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(rows)), names, parse_math=False)
+    panels[0].invert_yaxis()
+    setting = " ".join(word.removeprefix("name=") for word in shared if word not in ("model", "module", "function"))
+    figure.supxlabel(f"tilegrad over eager PyTorch, counted and not timed: {setting}", size="medium", parse_math=False)
+    figure.savefig(path, dpi=110)

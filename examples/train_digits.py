@@ -51,8 +51,9 @@ def networks(channels: int, side: int) -> tuple[nn.Module, nn.Module]:
     depthwise = nn.Conv2d(channels, channels, 3, stride=2, padding=1, groups=channels, bias=False)
     run = [nn.BatchNorm2d(channels), nn.SiLU(), depthwise, nn.BatchNorm2d(channels), nn.GELU()]  # These five fuse.
     stem = [nn.Conv2d(1, channels, 3, padding=1, bias=False), *run]
-    units = [Unit(channels, 3), Unit(channels, 9), Unit(channels, 3, dilation=2)]
-    head = [nn.AvgPool2d(side // 8), nn.Flatten(), nn.Linear(channels * 16, 10)]
+    units = [Unit(channels, 3), Unit(channels, 9), Unit(channels, 2, dilation=2)]
+    mixer = nn.Conv1d(channels, channels, 3, padding=1, groups=channels)
+    head = [nn.AvgPool2d(side // 8), nn.Flatten(2), mixer, nn.Flatten(), nn.Linear(channels * 16, 10)]
     plain = nn.Sequential(*stem, *units, *head).to(DEVICE, memory_format=torch.channels_last)
     ours = convert(copy.deepcopy(plain))
     for unit in ours.modules():

@@ -25,7 +25,17 @@ def _short_repr(value: Any) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Array:
-    """A tensor: its shape and dtype, how it lies in memory, and what kind of values it holds."""
+    """A tensor: its shape and dtype, how it lies in memory, and what kind of values it holds.
+
+    Args:
+        shape, dtype: such as (2, 3) and "float16".
+        order, gap, step, offset, expanded, far: its strides, as each field below says.
+        values, seed: what it holds.
+
+    Example:
+        >>> Array((2, 3), order=(1, 0)).build("cpu").stride()
+        (1, 2)
+    """
 
     shape: Ints
     dtype: str = "float32"
@@ -94,7 +104,16 @@ class Array:
 
 @dataclass(frozen=True, repr=False)
 class Case:
-    """One call: `function(*inputs, **options)`, where an input is an `Array`, a number or None."""
+    """One call: `function(*inputs, **options)`, where an input is an `Array`, a number or None.
+
+    Args:
+        inputs, options: the positional and the keyword arguments.
+        seed, as_large: as each field below says.
+
+    Example:
+        >>> Case((Array((2, 4, 3)),), {"groups": 2})
+        Case(inputs=(Array(shape=(2, 4, 3)),), options={'groups': 2})
+    """
 
     inputs: tuple[Any, ...]
     options: dict[str, Any] = field(default_factory=dict)

@@ -96,7 +96,18 @@ def _or_zeros(values: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
 
 
 def check_case(entry: Entry, case: Case, order: int = 0, device: str | None = None, route: str = "triton") -> Outcome:
-    """Checks the value (order 0) or a derivative on one case, with `route` as the backend. Raises `Mismatch`."""
+    """Checks one case, and raises `Mismatch` if it fails. It returns the kernels that ran, and the worst error.
+
+    Args:
+        entry, case: the operator, and its inputs.
+        order: of the derivative; 0 is the value.
+        device: by default a GPU if there is one.
+        route: the backend.
+
+    Example:
+        >>> check_case(CATALOGUE["channel_shuffle"], Case((Array((2, 4, 3)),), {"groups": 2}), route="torch").worst
+        0.0
+    """
     choices = _Choices(case.seed)
     inputs = [value.build(device or default_device()) if isinstance(value, Array) else value for value in case.inputs]
     if order:

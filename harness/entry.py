@@ -13,7 +13,14 @@ FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 class Scope(NamedTuple):
-    """What a strategy is to draw cases for."""
+    """What a strategy is to draw cases for.
+
+    Args:
+        dtype, order, large: as each field below says.
+
+    Example:
+        >>> cases = CATALOGUE["divide"].cases(Scope("float32", order=1, large=False))
+    """
 
     dtype: str
     order: int  # of the derivative; 0 is the value
@@ -22,15 +29,24 @@ class Scope(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """`function` takes a case's inputs as tensors; `reference` takes them as arrays, with floats in float64.
+    """An operator, with what it takes to check it.
 
-    `gradient(inputs, grads, **options)` gives an array for each input. `second_gradient(inputs, grads, cotangents,
-    **options)` gives the gradients of sum(first gradients * cotangents): one for each input, then one for each of
-    `grads`. Orders without a reference are not checked. `tolerance` may be a function of the case and the order.
+    Args:
+        name: for reports.
+        function: takes a case's inputs as tensors.
+        reference: takes them as arrays, with floats in float64.
+        cases: from a `Scope`, a Hypothesis strategy of `Case`s.
+        tolerance: one, or a function of the case and the order that gives one.
+        gradient: `(inputs, grads, **options)` gives an array for each input. Without it, no gradient is checked.
+        second_gradient: `(inputs, grads, cotangents, **options)` gives the gradients of sum(first gradients *
+            cotangents): one for each input, then one for each of `grads`.
+        dtypes: to check it in.
+        result_dtype: no result may be narrower. By default it is the dtype of the first input of its kind.
+        landmarks: from a `Scope`, cases that are checked before the drawn ones.
+        format_of: picks the inputs whose memory format the results must have, if those agree on one.
 
-    No result may be narrower than `result_dtype`, which by default is the dtype of the first input of its kind.
-    `landmarks` gives cases that are checked before the drawn ones, for what must not be left to chance.
-    `format_of` picks the inputs whose memory format the results must have, if those agree on one.
+    Example:
+        >>> entry = Entry("negative", torch.neg, np.negative, elementwise(), Exact())
     """
 
     name: str

@@ -17,7 +17,14 @@ _FORMATS = {  # by rank
 
 
 class Mismatch(AssertionError):
-    """A kernel gave a wrong result, or touched memory that is not its own."""
+    """A kernel gave a wrong result, or touched memory that is not its own.
+
+    Example:
+        >>> case = Case((Array((2,)),))
+        >>> check_case(Entry("wrong", torch.neg, np.positive, elementwise(), Exact()), case, device="cpu")
+        Traceback (most recent call last):
+        tilegrad.harness.form.Mismatch: result 0, float32 of shape (2,): 2 of 2 elements differ...
+    """
 
 
 def check_results(

@@ -179,7 +179,7 @@ def check(
         emulator cannot run raises `Unsupported`.
 
     Example:
-        >>> check(CATALOGUE["divide"], examples=5, dtypes=["float32"], emulate="sm_90")
+        >>> reports = check(CATALOGUE["channel_shuffle"], examples=1, dtypes=["int8"], emulate="sm_90")
     """
     is_emulated = emulate is not None or emulated_chip() is not None
     device = device or ("cpu" if is_emulated else default_device())

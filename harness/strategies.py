@@ -30,7 +30,16 @@ def sizes(scope: Scope, most: int | None = None) -> st.SearchStrategy[int]:
 
 @st.composite
 def shapes(draw: st.DrawFn, scope: Scope, min_rank: int = 0, max_rank: int = 5, scale: int = 1) -> Ints:
-    """Shapes of a few tiles in the interpreter and many on a GPU, when multiplied by `scale`. Some are empty."""
+    """Shapes of a few tiles in the interpreter and many on a GPU, when multiplied by `scale`. Some are empty.
+
+    Args:
+        scope: says whether the device can afford large ones.
+        min_rank, max_rank: bound the number of axes.
+        scale: how many times its size the operator makes of one.
+
+    Example:
+        >>> matrices = shapes(Scope("float32", 0, large=False), min_rank=2, max_rank=2)
+    """
     room = (2**21 if scope.large else 2**13) // scale
     ranks = sorted(range(min_rank, max_rank + 1), key=lambda rank: abs(rank - 2.4))
     shape: list[int] = []
@@ -42,7 +51,15 @@ def shapes(draw: st.DrawFn, scope: Scope, min_rank: int = 0, max_rank: int = 5, 
 
 @st.composite
 def arrays(draw: st.DrawFn, shape: Sequence[int], dtype: str, values: Sequence[str] = ("normal",)) -> Array:
-    """An array of this shape in any layout, with one of the given kinds of values."""
+    """An array of this shape in any layout, with one of the given kinds of values.
+
+    Args:
+        shape, dtype: of each `Array`.
+        values: kinds, as `Array` has them.
+
+    Example:
+        >>> operands = arrays((2, 3), "float16", values=["normal", "special"])
+    """
     rank, layout = len(shape), dict[str, Any]()
     axes = st.integers(0, rank - 1) if rank else st.nothing()
     if rank > 1 and draw(st.booleans()):
@@ -84,7 +101,16 @@ def in_channels_last(*all_shapes: Ints, **options: Any) -> Callable[[Scope], lis
 def elementwise(
     inputs: int = 1, values: Sequence[str] = ("normal", "special"), contiguous: bool = False
 ) -> Callable[[Scope], st.SearchStrategy[Case]]:
-    """Cases for a function of `inputs` tensors of one shape. With `contiguous`, for one that takes no strides."""
+    """An entry's `cases`, for a function of tensors of one shape.
+
+    Args:
+        inputs: how many tensors.
+        values: kinds, as `Array` has them.
+        contiguous: for a function that takes no strides.
+
+    Example:
+        >>> entry = Entry("maximum", torch.maximum, np.maximum, elementwise(inputs=2), Exact())
+    """
 
     def operand(shape: Ints, dtype: str) -> st.SearchStrategy[Array]:
         if contiguous:

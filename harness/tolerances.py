@@ -33,7 +33,11 @@ def _roundoff(dtype: torch.dtype) -> float:
 
 @dataclass(frozen=True)
 class Exact:
-    """For data movement and integers."""
+    """For data movement and integers.
+
+    Example:
+        >>> entry = Entry("negative", torch.neg, np.negative, elementwise(), Exact())
+    """
 
     def bound(self, want: np.ndarray, dtype: torch.dtype, reevaluate: Reevaluate) -> Any:
         return 0.0
@@ -41,7 +45,14 @@ class Exact:
 
 @dataclass(frozen=True)
 class Ulps:
-    """For elementwise results: half an ulp for the last rounding, plus `roundings` earlier ones before it."""
+    """For elementwise results: half an ulp for the last rounding, plus `roundings` earlier ones before it.
+
+    Args:
+        roundings: in the dtype that is computed in.
+
+    Example:
+        >>> entry = Entry("square", torch.square, np.square, elementwise(), Ulps(1))
+    """
 
     roundings: int = 0
 
@@ -59,6 +70,12 @@ class SumOfMagnitudes:
 
     The magnitudes come from the reference on absolute values, with the last argument taken with either sign, so that
     a difference of two kinds of term counts as their sum. n comes from the reference on ones.
+
+    Args:
+        roundings, partial_results: as above.
+
+    Example:
+        >>> entry = Entry("sum", torch.sum, np.sum, elementwise(), SumOfMagnitudes())
     """
 
     roundings: int = 1
@@ -95,6 +112,12 @@ class Sensitivity:
     That is measured on the reference, with small random changes to its arguments. Each element gets the mean of all
     added to its own, which chance may have made small. `partial_results` counts roundings to the dtype of the
     computation's narrowest tensor, `stored`; by default that is the result's.
+
+    Args:
+        roundings, partial_results, stored: as above.
+
+    Example:
+        >>> entry = Entry("sine", torch.sin, np.sin, elementwise(), Sensitivity(2))
     """
 
     roundings: int = 1

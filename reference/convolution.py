@@ -42,6 +42,16 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> ndarray:
+    """A convolution. It gives (N, K, rows, columns).
+
+    Args:
+        x, weight, bias: (N, C, H, W), (K, C / groups, height, width) and (K,).
+        others: as in `layers.functional.conv2d`.
+
+    Example:
+        >>> conv2d(np.ones((1, 2, 5, 5)), np.ones((4, 2, 3, 3))).shape
+        (1, 4, 3, 3)
+    """
     if x.ndim == 3:
         return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
     padded = _grouped(np.pad(x, _padding(padding, x.shape, weight.shape, stride, dilation)), 1, groups)
@@ -61,6 +71,16 @@ def conv2d_grad_input(
     dilation: Any = 1,
     groups: int = 1,
 ) -> ndarray:
+    """The gradient for x.
+
+    Args:
+        grad, input_shape: (N, K, rows, columns) and (N, C, H, W).
+        others: as in `conv2d`.
+
+    Example:
+        >>> conv2d_grad_input(np.ones((1, 1, 1, 2)), np.ones((1, 1, 1, 2)), (1, 1, 1, 3)).tolist()
+        [[[[1.0, 2.0, 1.0]]]]
+    """
     sides = _padding(padding, input_shape, weight.shape, stride, dilation)
     padded = np.zeros([size + sum(pair) for size, pair in zip(input_shape, sides, strict=True)], grad.dtype)
     for r, s, patch in _patches(_grouped(padded, 1, groups), weight.shape, stride, dilation):
@@ -69,6 +89,15 @@ def conv2d_grad_input(
 
 
 def conv2d_grad_filter_shape(filter_shape: Shape, filter_format: str = "KCHW") -> tuple[int, ...]:
+    """The shape as (filters, height, width, channels).
+
+    Args:
+        filter_shape: four sizes, in `filter_format`, "KCHW" or "KHWC".
+
+    Example:
+        >>> conv2d_grad_filter_shape((8, 2, 3, 5))
+        (8, 3, 5, 2)
+    """
     order = {"CHW": (0, 2, 3, 1), "HWC": (0, 1, 2, 3)}[filter_format[1:]]
     return tuple(filter_shape[axis] for axis in order)
 
@@ -85,6 +114,16 @@ def conv2d_grad_filter(
     data_format: str = "NCHW",
     filter_format: str = "KCHW",
 ) -> ndarray:
+    """The gradient for the filter.
+
+    Args:
+        x, grad: (N, C, H, W) and (N, K, rows, columns), unless `data_format` says otherwise.
+        others: as in `layers.functional.conv2d_grad_filter`.
+
+    Example:
+        >>> conv2d_grad_filter(np.ones((1, 1, 1, 3)), grad=np.ones((1, 1, 1, 2)), filter_shape=(1, 1, 1, 2)).tolist()
+        [[[[2.0, 2.0]]]]
+    """
     if data_format == "NHWC":
         x, grad = np.moveaxis(x, 3, 1), np.moveaxis(grad, 3, 1)
     filters, height, width, channels = conv2d_grad_filter_shape(filter_shape, filter_format)
@@ -96,6 +135,17 @@ def conv2d_grad_filter(
 
 
 def conv2d_backward(x: ndarray, weight: ndarray, grad: ndarray, **geometry: Any) -> tuple[ndarray, ndarray, ndarray]:
+    """The gradients for x, the weight and the bias.
+
+    Args:
+        grad: (N, K, rows, columns).
+        others: as in `conv2d`.
+
+    Example:
+        >>> x, weight, grad = np.ones((1, 2, 5, 5)), np.ones((4, 2, 3, 3)), np.ones((1, 4, 3, 3))
+        >>> conv2d_backward(x, weight, grad)[1].shape
+        (4, 2, 3, 3)
+    """
     dx = conv2d_grad_input(grad, weight, x.shape, **geometry)
     return dx, conv2d_grad_filter(x, grad=grad, filter_shape=weight.shape, **geometry), grad.sum((0, 2, 3))
 
@@ -113,6 +163,17 @@ def _double_backward(
 def conv2d_double_backward(
     x: ndarray, weight: ndarray, grad: ndarray, ddx: ndarray, ddw: ndarray, ddbias: ndarray | None, **geometry: Any
 ) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    """The second gradients, for x, the weight, the bias and grad.
+
+    Args:
+        ddx, ddw, ddbias: of the shapes of x, the weight and the bias.
+        others: as in `conv2d_backward`.
+
+    Example:
+        >>> x, weight, grad = np.ones((1, 2, 5, 5)), np.ones((4, 2, 3, 3)), np.ones((1, 4, 3, 3))
+        >>> conv2d_double_backward(x, weight, grad, x, weight, None)[3].shape
+        (1, 4, 3, 3)
+    """
     return _double_backward(conv2d, conv2d_backward, x, weight, grad, ddx, ddw, ddbias, **geometry)
 
 
@@ -135,11 +196,32 @@ def conv1d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> ndarray:
+    """A convolution of sequences, as maps of one row. It gives (N, K, steps).
+
+    Args:
+        x, weight, bias: (N, C, L), (K, C / groups, taps) and (K,).
+        others: as in `layers.functional.conv1d`.
+
+    Example:
+        >>> conv1d(np.ones((1, 2, 5)), np.ones((4, 2, 3))).shape
+        (1, 4, 3)
+    """
     geometry = _as_a_row(weight, stride, padding, dilation, groups)
     return conv2d(x[..., None, :], weight[:, :, None], bias, **geometry)[..., 0, :]
 
 
 def conv1d_backward(x: ndarray, weight: ndarray, grad: ndarray, **geometry: Any) -> tuple[ndarray, ndarray, ndarray]:
+    """The gradients for x, the weight and the bias.
+
+    Args:
+        grad: (N, K, steps).
+        others: as in `conv1d`.
+
+    Example:
+        >>> x, weight, grad = np.ones((1, 2, 5)), np.ones((4, 2, 3)), np.ones((1, 4, 3))
+        >>> conv1d_backward(x, weight, grad)[1].shape
+        (4, 2, 3)
+    """
     dx, dw, dbias = conv2d_backward(*(it[:, :, None] for it in (x, weight, grad)), **_as_a_row(weight, **geometry))
     return dx[:, :, 0], dw[:, :, 0], dbias
 
@@ -147,6 +229,17 @@ def conv1d_backward(x: ndarray, weight: ndarray, grad: ndarray, **geometry: Any)
 def conv1d_double_backward(
     x: ndarray, weight: ndarray, grad: ndarray, ddx: ndarray, ddw: ndarray, ddbias: ndarray | None, **geometry: Any
 ) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    """The second gradients, for x, the weight, the bias and grad.
+
+    Args:
+        ddx, ddw, ddbias: of the shapes of x, the weight and the bias.
+        others: as in `conv1d_backward`.
+
+    Example:
+        >>> x, weight, grad = np.ones((1, 2, 5)), np.ones((4, 2, 3)), np.ones((1, 4, 3))
+        >>> conv1d_double_backward(x, weight, grad, x, weight, None)[3].shape
+        (1, 4, 3)
+    """
     return _double_backward(conv1d, conv1d_backward, x, weight, grad, ddx, ddw, ddbias, **geometry)
 
 
@@ -166,7 +259,16 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Any = 1,
 ) -> ndarray:
-    """Each pixel adds its filter to the output, which is then extended with zeros and cropped."""
+    """Each pixel adds its filter to the output, which is then extended with zeros and cropped.
+
+    Args:
+        x, weight, bias: (N, C, H, W), (C, K / groups, height, width) and (K,).
+        others: as in `layers.functional.conv_transpose2d`.
+
+    Example:
+        >>> conv_transpose2d(np.ones((1, 2, 5, 5)), np.ones((2, 4, 3, 3))).shape
+        (1, 4, 7, 7)
+    """
     if x.ndim == 3:
         return conv_transpose2d(x[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
     (top, left), (below, beside) = np.broadcast_to(padding, 2), np.broadcast_to(output_padding, 2)
@@ -186,6 +288,17 @@ def conv_transpose2d_backward(
     groups: int = 1,
     dilation: Any = 1,
 ) -> tuple[ndarray, ndarray, ndarray]:
+    """The gradients for x, the weight and the bias.
+
+    Args:
+        grad: (N, K, rows, columns).
+        others: as in `conv_transpose2d`.
+
+    Example:
+        >>> x, weight, grad = np.ones((1, 2, 5, 5)), np.ones((2, 4, 3, 3)), np.ones((1, 4, 7, 7))
+        >>> conv_transpose2d_backward(x, weight, grad)[1].shape
+        (2, 4, 3, 3)
+    """
     (top, left), (_, _, rows, columns) = np.broadcast_to(padding, 2), _spread_shape(x, weight, stride, dilation, groups)
     spread = np.pad(grad, [(0, 0), (0, 0), (top, top), (left, left)])[:, :, :rows, :columns]
     geometry = {"stride": stride, "dilation": dilation, "groups": groups}
@@ -196,4 +309,15 @@ def conv_transpose2d_backward(
 def conv_transpose2d_double_backward(
     x: ndarray, weight: ndarray, grad: ndarray, ddx: ndarray, ddw: ndarray, ddbias: ndarray | None, **geometry: Any
 ) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    """The second gradients, for x, the weight, the bias and grad.
+
+    Args:
+        ddx, ddw, ddbias: of the shapes of x, the weight and the bias.
+        others: as in `conv_transpose2d_backward`.
+
+    Example:
+        >>> x, weight, grad = np.ones((1, 2, 5, 5)), np.ones((2, 4, 3, 3)), np.ones((1, 4, 7, 7))
+        >>> conv_transpose2d_double_backward(x, weight, grad, x, weight, None)[3].shape
+        (1, 4, 7, 7)
+    """
     return _double_backward(conv_transpose2d, conv_transpose2d_backward, x, weight, grad, ddx, ddw, ddbias, **geometry)

@@ -57,7 +57,17 @@ def _standardized(x: ndarray, mean: Any, variance: Any, training: bool, eps: flo
 def running_statistics(
     x: ndarray, running_mean: ndarray, running_var: ndarray, momentum: float = 0.1
 ) -> tuple[ndarray, ndarray]:
-    """What a training step on x makes of them."""
+    """The running mean and variance after a training step.
+
+    Args:
+        x: (N, C, ...).
+        running_mean, running_var: (C,).
+        momentum: the weight of this batch.
+
+    Example:
+        >>> np.stack(running_statistics(np.array([[1.0], [3.0]]), np.zeros(1), np.ones(1))).tolist()
+        [[0.2], [1.1]]
+    """
     if not x.size:
         return running_mean, running_var
     mean, variance = x.mean(_others(x)), x.var(_others(x), ddof=1)
@@ -77,6 +87,16 @@ def batch_norm_act(
     activation: str | None = None,
     residual: ndarray | None = None,
 ) -> ndarray:
+    """activation(norm(x) + residual).
+
+    Args:
+        x, residual: (N, C, ...), as is the result.
+        others: as in `layers.functional.batch_norm_act`.
+
+    Example:
+        >>> batch_norm_act(np.array([[1.0], [3.0]]), None, None, training=True, eps=0, activation="relu").tolist()
+        [[0.0], [1.0]]
+    """
     z = _standardized(x, running_mean, running_var, training, eps)[0] * _along_channels(weight, x, 1)
     return ACTIVATIONS[activation].value(z + _along_channels(bias, x) + (0 if residual is None else residual))
 
@@ -95,7 +115,17 @@ def batch_norm_act_backward(
     activation: str | None = None,
     residual: ndarray | None = None,
 ) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-    """For x, the weight, the bias and the residual."""
+    """The gradients for x, the weight, the bias and the residual.
+
+    Args:
+        x, grad: (N, C, ...).
+        others: as in `layers.functional.batch_norm_act`.
+
+    Example:
+        >>> x = np.ones((2, 3))
+        >>> [it.shape for it in batch_norm_act_backward(x, None, None, None, None, x, training=True)]
+        [(2, 3), (3,), (3,), (2, 3)]
+    """
     z = batch_norm_act(x, running_mean, running_var, weight, bias, training, eps=eps, residual=residual)
     standard, deviation = _standardized(x, running_mean, running_var, training, eps)
     dz = dx = grad * ACTIVATIONS[activation].slope(z)
@@ -115,13 +145,33 @@ def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 def batch_norm_act_conv2d(
     *arguments: Any, conv_weight: ndarray, conv_bias: ndarray | None = None, **options: Any
 ) -> ndarray:
-    """It takes the arguments of `batch_norm_act`, and the options of `conv2d`."""
+    """`conv2d` of `batch_norm_act`.
+
+    Args:
+        arguments, options: those of both, with x (N, C, H, W).
+        conv_weight, conv_bias: (K, C / groups, height, width) and (K,).
+
+    Example:
+        >>> x, filters = np.ones((2, 3, 5, 5)), np.ones((4, 3, 3, 3))
+        >>> batch_norm_act_conv2d(x, None, None, training=True, conv_weight=filters).shape
+        (2, 4, 3, 3)
+    """
     settings, geometry = _split(options)
     return conv2d(batch_norm_act(*arguments, **settings), conv_weight, conv_bias, **geometry)
 
 
 def batch_norm_act_conv2d_backward(*arguments: Any, conv_weight: ndarray, **options: Any) -> tuple[ndarray, ...]:
-    """From the arguments of `batch_norm_act_backward`: for x, the weight, the bias, and the convolution's two."""
+    """The gradients for x, the weight, the bias, and the convolution's two.
+
+    Args:
+        arguments, options: those of `batch_norm_act_backward` and `conv2d`, with grad (N, K, rows, columns).
+        conv_weight: (K, C / groups, height, width).
+
+    Example:
+        >>> x, filters = np.ones((2, 3, 5, 5)), np.ones((3, 3, 1, 1))
+        >>> len(batch_norm_act_conv2d_backward(x, None, None, None, None, x, training=True, conv_weight=filters))
+        5
+    """
     settings, geometry = _split(options)
     activated = batch_norm_act(*arguments[:5], *arguments[6:], **settings)
     grad, *for_convolution = conv2d_backward(activated, conv_weight, arguments[5], **geometry)

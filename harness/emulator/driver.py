@@ -113,7 +113,7 @@ def emulated(
 
     Example:
         >>> with emulated(90) as launches, backend("triton"):
-        ...     TF.channel_shuffle(torch.rand(2, 8, 4, 4), 2)
+        ...     out = TF.channel_shuffle(torch.rand(2, 8, 4, 4), 2)
         >>> launches[0].name
         'assemble_kernel'
     """

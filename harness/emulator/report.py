@@ -10,11 +10,21 @@ SECTOR_BYTES = 32
 
 
 class Fault(AssertionError):
-    """The kernel did something that fails, or is undefined, on a GPU."""
+    """The kernel did something that fails, or is undefined, on a GPU. It fails a test as an `assert` would.
+
+    Example:
+        >>> issubclass(Fault, AssertionError)
+        True
+    """
 
 
 class Unsupported(NotImplementedError):
-    """The kernel needs something that is not emulated. This says nothing of the kernel."""
+    """The kernel needs something that is not emulated. This says nothing of the kernel.
+
+    Example:
+        >>> with contextlib.suppress(Unsupported), emulated(90), backend("triton"):
+        ...     out = TF.channel_shuffle(torch.rand(2, 8, 4, 4), 2)
+    """
 
 
 class Hazard(NamedTuple):
@@ -31,7 +41,12 @@ class Place(NamedTuple):
 
 @dataclass
 class Counts:
-    """What a kernel, or a part of one, did. None of it is a time."""
+    """What a kernel, or a part of one, did. None of it is a time.
+
+    Example:
+        >>> Counts(loaded_bytes=64, loaded_sectors=4).load_efficiency
+        0.5
+    """
 
     warp_instructions: int = 0  # of PTX, which ptxas may yet merge or expand
     loaded_bytes: int = 0  # of global memory; those that threads of a warp share count once
@@ -55,7 +70,14 @@ class Counts:
 
 @dataclass
 class EmulatedLaunch:
-    """One launch. Its counts cover `blocks_run` blocks, and but for instructions they need `profile=True`."""
+    """One launch. Its counts cover `blocks_run` blocks, and but for instructions they need `profile=True`.
+
+    Example:
+        >>> with emulated(90, profile=True) as launches, backend("triton"):
+        ...     out = TF.channel_shuffle(torch.rand(2, 8, 4, 4), 2)
+        >>> launches[0].counts.stored_bytes
+        1024
+    """
 
     name: str
     grid: tuple[int, int, int]

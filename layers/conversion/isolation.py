@@ -36,10 +36,11 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
 
 def copy_with(value: T, tensors: Iterable[Tensor], replace: Callable[[Tensor], Tensor], device: Any = None) -> T:
     """A deep copy, with a replacement for each of some tensors. Lazy ones cannot be copied, so are made anew."""
-    memo = {
-        id(it): type(it)(it.requires_grad, device or it.device, it.dtype) if is_lazy(it) else replace(it)  # type: ignore[call-overload]
-        for it in tensors
-    }
+
+    def anew(lazy: Any) -> Tensor:
+        return type(lazy)(lazy.requires_grad, device or lazy.device, lazy.dtype)
+
+    memo = {id(it): anew(it) if is_lazy(it) else replace(it) for it in tensors}
     try:
         return copy.deepcopy(value, memo)
     except Exception as error:

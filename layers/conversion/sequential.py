@@ -13,6 +13,12 @@ class Sequential(nn.Sequential):
     It reads through the Sequentials inside it. On each call it fuses only what gains, and what nothing else is
     watching: a layer with a hook is called as usual.
 
+    Args:
+        layers: as for `nn.Sequential`, whose `state_dict` it has too.
+
+    Shape:
+        What its first layer takes, to what its last returns.
+
     Example:
         >>> block = Sequential(nn.BatchNorm2d(8), nn.ReLU6(), nn.Conv2d(8, 8, 3, groups=8), nn.BatchNorm2d(8))
         >>> block(torch.rand(2, 8, 5, 5)).shape

@@ -114,12 +114,12 @@ class Tracer:
         """For whoever watches ATen's calls."""
         self._convolving.add(self._running[-1])
 
-    def _without_a_call(self, layer: nn.Module) -> Verdict | None:
+    def _without_a_call(self, layer: nn.Module) -> list[Verdict]:
         reason = None
         if isinstance(layer, torch.jit.ScriptModule):
             reason = None if list(layer.children()) else "TorchScript runs no kernels"
         elif type(layer) in NORM_RANKS and layer in self._declined:
-            return self._declined[layer]
+            return [self._declined[layer]]
         elif isinstance(layer, (*NORM_RANKS, nn.SyncBatchNorm)):
             reason = NOT_FUSED if is_called_plainly(layer) else "not fused: a hook must see its output"
             if type(layer) not in NORM_RANKS and not is_for_fusing(layer):
@@ -130,9 +130,9 @@ class Tracer:
             reason = DIRECT_CALL
         elif _is_ours(layer) and not is_for_fusing(layer):
             reason = "no kernel was called for: it returns views, or this input did not reach it"
-        return Verdict(PYTORCH, reason) if reason else None
+        return [Verdict(PYTORCH, reason)] if reason else []
 
     def verdicts(self) -> Verdicts:
         """In the model's order."""
-        found = {name: self._noted.get(name) or [self._without_a_call(layer)] for layer, name in self._names.items()}
-        return {name: its for name, its in found.items() if its != [None]}  # type: ignore[misc]
+        found = {name: self._noted.get(name) or self._without_a_call(layer) for layer, name in self._names.items()}
+        return {name: its for name, its in found.items() if its}

@@ -31,7 +31,7 @@ class Hollow(TorchDispatchMode):
     def _marked(self, tensor: Tensor) -> Tensor:
         self._storages.add(storage := tensor.untyped_storage())
         if storage.nbytes() <= ZEROED_ELEMENTS * tensor.itemsize:
-            storage.fill_(0)
+            _zero(tensor)
         return tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,7 +49,7 @@ class Hollow(TorchDispatchMode):
                 raise
         self.was_read = self.was_read or any(tag in func.tags for tag in _READING)
         for tensor in hollow:
-            tensor.untyped_storage().fill_(0)
+            _zero(tensor)
         return func(*args, **kwargs)
 
     def _on_metas(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
@@ -68,6 +68,10 @@ class Hollow(TorchDispatchMode):
             return edited
 
         return tree_map_only(Tensor, on_cpu, results)
+
+
+def _zero(tensor: Tensor) -> None:
+    tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
 
 
 def _with_layout_of(tensor: Tensor, device: str) -> Tensor:

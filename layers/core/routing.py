@@ -67,7 +67,7 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
 
     Example:
         >>> with backend("torch"):
-        ...     loss = model(x).sum()
+        ...     out = TF.channel_shuffle(torch.rand(2, 8, 4, 4), 2)
     """
     return _using(_route(name, "backend"))
 

@@ -11,6 +11,13 @@ from tilegrad.layers.division.functions import check_rounding_mode, divide
 class Divide(nn.Module):
     """Divides its first input by its second; see `functional.divide`.
 
+    Args:
+        axis: where the operand of lower rank starts; -1 broadcasts as NumPy does.
+        rounding_mode: None, "trunc" or "floor".
+
+    Shape:
+        Two that broadcast, to their common one.
+
     Example:
         >>> Divide()(torch.tensor([6.0]), torch.tensor([2.0]))
         tensor([3.])

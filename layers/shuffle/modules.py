@@ -63,6 +63,13 @@ class _Shuffle(nn.Module):
 class ChannelShuffle(_Shuffle, nn.ChannelShuffle):
     """`nn.ChannelShuffle`, also for channels on the last axis; see `functional.channel_shuffle`.
 
+    Args:
+        groups: must divide C.
+        data_format: "NCHW", or "NHWC" if the channels are the last axis.
+
+    Shape:
+        (N, C, ...), or (N, ..., C), to the same.
+
     Example:
         >>> ChannelShuffle(2)(torch.rand(1, 4, 3, 3)).shape
         torch.Size([1, 4, 3, 3])
@@ -87,6 +94,13 @@ class ChannelShuffle(_Shuffle, nn.ChannelShuffle):
 
 class PixelShuffle(_Shuffle, nn.PixelShuffle):
     """`nn.PixelShuffle`, also for channels on the last axis; see `functional.pixel_shuffle`.
+
+    Args:
+        upscale_factor: r, by which the map grows.
+        data_format: "NCHW", or "NHWC" if the channels are the last axis.
+
+    Shape:
+        (..., C * r * r, H, W) to (..., C, H * r, W * r).
 
     Example:
         >>> PixelShuffle(2)(torch.rand(1, 8, 3, 3)).shape
@@ -113,6 +127,13 @@ class PixelShuffle(_Shuffle, nn.PixelShuffle):
 class PixelUnshuffle(_Shuffle, nn.PixelUnshuffle):
     """`nn.PixelUnshuffle`, also for channels on the last axis; see `functional.pixel_unshuffle`.
 
+    Args:
+        downscale_factor: r, by which the map shrinks.
+        data_format: "NCHW", or "NHWC" if the channels are the last axis.
+
+    Shape:
+        (..., C, H * r, W * r) to (..., C * r * r, H, W).
+
     Example:
         >>> PixelUnshuffle(2)(torch.rand(1, 2, 6, 6)).shape
         torch.Size([1, 8, 3, 3])
@@ -137,6 +158,13 @@ class PixelUnshuffle(_Shuffle, nn.PixelUnshuffle):
 
 class CatShuffle(nn.Module):
     """Concatenates a list of tensors along their channels and shuffles them; see `functional.cat_shuffle`.
+
+    Args:
+        chunks: with more than 1, the result is a tuple of so many equal parts.
+        data_format: "NCHW", or "NHWC" if the channels are the last axis.
+
+    Shape:
+        A list of n tensors (N, C, ...) to (N, n * C, ...), or to `chunks` parts of that.
 
     Example:
         >>> CatShuffle()([torch.rand(1, 2, 3, 3), torch.rand(1, 2, 3, 3)]).shape

@@ -14,6 +14,14 @@ from tilegrad.layers.slicing.windows import bounds_of, check_view_of, indices_of
 class Slice(nn.Module):
     """One window of its input; see `functional.slice`.
 
+    Args:
+        axes, starts, ends, steps: one integer for each sliced axis, by Python's rules.
+        decrease_axes: axes of length 1 to drop.
+        view: whether to return a view, and not a copy.
+
+    Shape:
+        Any, to the window's.
+
     Example:
         >>> Slice(axes=[1], starts=[0], ends=[2])(torch.rand(3, 4)).shape
         torch.Size([3, 2])
@@ -51,6 +59,14 @@ class Slice(nn.Module):
 
 class Slices(nn.Module):
     """Many windows of its input, with one backward pass; see `functional.slices`.
+
+    Args:
+        indices: a list of indices, each of slices, integers, None and `...`.
+        cat_dim: the axis along which to join the windows.
+        view: whether to return views, and not copies.
+
+    Shape:
+        Any, to a tuple of windows, or with `cat_dim` to one tensor.
 
     Example:
         >>> Slices([np.s_[:, ::2], np.s_[:, 1::2]], cat_dim=0)(torch.rand(3, 4)).shape

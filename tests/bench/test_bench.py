@@ -2,6 +2,8 @@
 
 import contextlib
 import csv
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -28,6 +30,8 @@ SMALL = {
     "divide": "2x3x4x4 --set divisor=3x1x1",
     "divide_grad": "2x3x4x4 --set divisor=4",
     "divide_grad_grad": "2x3x4x4",
+    "conv1d": "2x3x9 --set filter=3",
+    "conv_transpose2d": "1x2x3x3 --set filter=3 bias=1",
     "conv2d": "1x2x3x3 --set filter=2x3 bias=1",
     "batch_norm_act": "3x2x4x4 --set activation=relu residual=1",
     "batch_norm_act_conv2d": "2x2x4x4 --set stride=2",
@@ -96,6 +100,14 @@ def test_without_a_gpu_the_command_reports_what_needs_none(tmp_path):
     assert "there are no timings" in out and not any(column.endswith("_us") for column in row)
     assert (row["kernels_launches"], row["load_bytes"], row["spilled_bytes"]) == ("2", "16", "0")
     assert float(row["kernels_mb"]) < float(row["eager_mb"]) / 2
+
+
+@pytest.mark.compiler
+def test_counts_are_drawn_as_a_chart():
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = f"count --op divide --shape 64x64 --jobs 1 --csv {folder}/a.csv --chart {folder}/a.svg"
+        assert cli.main(arguments.split()) == 0
+        assert "counted and not timed: divide 64x64" in Path(folder, "a.svg").read_text()
 
 
 def test_the_summary_is_a_geometric_mean_over_the_better_peer(tmp_path):

@@ -16,7 +16,7 @@ def test_atens_inner_passes_are_counted():
     def passes(call):
         with CallCounter() as counter:
             results = call()
-        return results, (counter.bytes // tensor_bytes(x), counter.launches)
+        return results, (counter.bytes // tensor_bytes(x), len(counter.calls))
 
     for function, wanted, forward, backward in (
         (lambda: F.batch_norm(x, None, None, training=True), x, (3, 3), (5, 2)),
