@@ -8,13 +8,16 @@ PYTEST = pytest -q -n 2 --dist worksteal
 ON ?=
 REPORT ?= --minutes 8 --out report
 
-.PHONY: run test lint faults test-oldest test-mock gpu sanitize
+.PHONY: run test test-thorough lint faults test-oldest test-mock gpu sanitize
 
 run: $(VENV)/installed
 	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/installed
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) -m 'not thorough'
+
+test-thorough: $(VENV)/installed
+	$(BIN)/$(PYTEST) -m thorough
 
 # mypy cannot see through an editable install, so it gets the package as a folder of links.
 lint: $(VENV)/installed

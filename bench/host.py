@@ -45,6 +45,8 @@ def _floor(subject: OperatorSubject, data: list[list[Tensor]]) -> Callable[[], o
     first, *others = [functools.partial(part.plan.run if part.plan else part.run, part.operands) for part in parts]
 
     shapes = [grad.shape for run in others for grad in present(run())]
+    if subject.case.phase != "forward" and len(shapes) < len(data[0]):  # ATen computes some unobserved.
+        return None
     order = sorted(range(len(shapes)), key=lambda index: [it.shape for it in data[0]].index(shapes[index]))
 
     class Bare(torch.autograd.Function):

@@ -6,6 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
@@ -13,6 +14,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_STAND_IN = "MOCKCUDA" in os.environ  # The GPU is that of mockcuda/run, and must have small tensors.
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 CHANNELS_LAST = torch.channels_last
+
+
+def thorough(*values):
+    """Parameters that only `make test-thorough` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def tensor(values, dtype=torch.float32, grad=False):

@@ -23,6 +23,7 @@ def test_the_digits_example_learns_through_every_family_of_kernels():
     assert ("an emulator runs that code" if DEVICE == "cpu" else "ms; plain PyTorch") in out
 
 
+@pytest.mark.thorough
 def test_the_digits_example_takes_the_interpreter_if_the_emulator_lacks_an_instruction(tmp_path):
     script = tmp_path / "newer_triton.py"
     script.write_text(

@@ -10,6 +10,9 @@ from torch import Tensor
 from tilegrad.layers.core import compat
 from tilegrad.triton_kernels.convolution.geometry import Geometry, Gradients
 
+_ONEDNN_DTYPES = torch.float32, torch.bfloat16
+_LONG_FILTER = 32
+
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     is_autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
@@ -37,14 +40,24 @@ def in_format(geometry: Geometry, out: Tensor) -> Tensor:
     return out.contiguous(memory_format=torch.channels_last if geometry.channels_last else torch.contiguous_format)
 
 
-def _as_maps(geometry: Geometry, sequence: Tensor) -> Tensor:
-    """As ATen does it, except that a result in channels_last needs no copy of a transposed view."""
-    return (sequence if geometry.channels_last else sequence.contiguous()).unsqueeze(2)
+def _as_maps(geometry: Geometry, x: Tensor, weight: Tensor, in_place: bool) -> tuple[Geometry, Tensor, Tensor, int]:
+    """A sequence and its filters with an axis of length 1, and that axis. ATen would never read a view `in_place`.
+
+    At stride 1 oneDNN's depthwise kernels take a tall filter but no wide one: a step is 2 to 9 times as fast so.
+    """
+    has_onednn = x.is_cpu and x.dtype in _ONEDNN_DTYPES
+    x = x if in_place and (has_onednn or not x.is_cpu) else x.contiguous()
+    is_plain = weight.shape[1] == geometry.column_stride == geometry.column_dilation == 1
+    if not (has_onednn and not compat.is_recording() and is_plain):
+        return geometry, x.unsqueeze(2), weight.unsqueeze(2), 2
+    column = x.unsqueeze(3) if x.is_contiguous() else x.transpose(1, 2).unsqueeze(2).permute(0, 3, 1, 2)
+    return geometry.turned(), column, weight.unsqueeze(3), 3
 
 
 def convolve(geometry: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dim() == 3:
-        return in_format(geometry, convolve(geometry, _as_maps(geometry, x), weight.unsqueeze(2), bias).squeeze(2))
+        lifted, x, weight, axis = _as_maps(geometry, x, weight, in_place=geometry.channels_last)
+        return in_format(geometry, convolve(lifted, x, weight, bias).squeeze(axis))
     padded, padding = evenly_padded(geometry, x)
     with _without_autocast(x):
         settings = geometry.strides, padding, geometry.dilations, geometry.groups
@@ -65,8 +78,7 @@ def convolve_transposed(geometry: Geometry, x: Tensor, weight: Tensor, bias: Ten
 
 def gradients(geometry: Geometry, needs: Gradients, grad: Tensor, x: Tensor, weight: Tensor) -> Gradients:
     if x.dim() == 3:
-        dx, dw, dbias = gradients(geometry, needs, grad.unsqueeze(2), _as_maps(geometry, x), weight.unsqueeze(2))
-        return Gradients(dx.squeeze(2) if needs.x else None, dw.squeeze(2) if needs.weight else None, dbias)
+        return _sequence_gradients(geometry, needs, grad, x, weight)
     dx = dw = dbias = None
     if needs.weight and not needs.x and compat.is_recording():
         dw = _filter_gradient_by_convolution(geometry, grad, x, weight.shape)
@@ -80,6 +92,19 @@ def gradients(geometry: Geometry, needs: Gradients, grad: Tensor, x: Tensor, wei
     if needs.bias:
         dbias = grad.sum((0, 2, 3), dtype=weight.dtype)
     return Gradients(dx if needs.x else None, _like(dw, weight) if needs.weight else None, dbias)
+
+
+def _sequence_gradients(geometry: Geometry, needs: Gradients, grad: Tensor, x: Tensor, weight: Tensor) -> Gradients:
+    """On a CPU a grouped filter's gradient is up to 4 times as slow in channels_last, or with a vocoder's 41 taps."""
+    is_grouped = x.is_cpu and weight.shape[1] > 1 and geometry.groups > 1
+    is_long = is_grouped and x.dtype == torch.float32 and x.shape[0] > 0 and weight.shape[2] >= _LONG_FILTER
+    geometry, x, weight, axis = _as_maps(geometry, x, weight, in_place=geometry.channels_last and not is_grouped)
+    dx, dw, dbias = gradients(
+        geometry, needs._replace(weight=needs.weight and not is_long), grad.unsqueeze(axis), x, weight
+    )
+    if needs.weight and is_long:
+        dw = _filter_gradient_by_convolution(geometry, grad.unsqueeze(axis), x, weight.shape)
+    return Gradients(dx.squeeze(axis) if needs.x else None, dw.squeeze(axis) if needs.weight else None, dbias)
 
 
 def _filter_gradient_by_convolution(geometry: Geometry, grad: Tensor, x: Tensor, filter_shape: Any) -> Tensor:

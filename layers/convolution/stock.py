@@ -16,7 +16,8 @@ from tilegrad.layers.core.savings import HostCost, Savings
 from tilegrad.triton_kernels.convolution.geometry import Geometry
 from tilegrad.triton_kernels.layout import layout_of
 
-HOST_COST, TRANSPOSED_COST = HostCost(4, 31), HostCost(4, 45)
+HOST_COST = HostCost(4, 31)
+TRANSPOSED_COST = HostCost(4, 80)  # Its backward pass is two operators.
 
 
 def _in_stock_format(way: Way, x: Tensor, weight: Tensor, *settings: Any) -> Way:

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from support import thorough
 
 from tilegrad.bench import static, suite
 from tilegrad.layers.core.counting import CallCounter, tensor_bytes
@@ -35,8 +36,8 @@ def test_atens_inner_passes_are_counted():
     ("name", "most"),
     [
         ("mobilenet_v2", (0.58, 0.54, 0.78)),
-        ("shufflenet_v2_x1_0", (0.76, 0.8, 0.8)),
-        ("resnet18", (0.9, 1.001, 0.95)),  # Each norm saves four values for a channel, where ATen's saves two.
+        thorough("shufflenet_v2_x1_0", (0.76, 0.8, 0.8)),
+        thorough("resnet18", (0.9, 1.001, 0.95)),  # A norm saves four values for a channel, and ATen's two.
     ],
 )
 def test_a_converted_model_moves_saves_and_launches_less(name, most):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, assert_equal, rand
+from support import DEVICE, assert_equal, rand, thorough
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 from tilegrad import reference
@@ -28,7 +28,9 @@ def holds(name, dtype, examples, route):
         assert bool(report.launches) == (route == "triton")
 
 
-@pytest.mark.parametrize(("name", "dtype"), ROWS)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [thorough(*row) if row[1] in ("float16", "float64") else row for row in ROWS]
+)
 def test_kernels_match_the_reference(name, dtype):
     holds(name, dtype, 12 if name.startswith("divide") else 4, "triton")
 

@@ -115,6 +115,7 @@ OPTIONS = [
     {"kernel_size": 4, "padding": "same", "dilation": 3},
     {"kernel_size": 3, "padding": 2, "padding_mode": "circular", "stride": 2, "bias": False},
     {"kernel_size": 3, "groups": 2},
+    {"kernel_size": 41, "groups": 2, "stride": 4, "padding": 20},
 ]
 
 

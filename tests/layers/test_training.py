@@ -17,6 +17,7 @@ from tilegrad.triton_kernels.compat import record_launches
 STEPS, WINDOW = 300, 50
 
 
+@pytest.mark.thorough
 @pytest.mark.compiler
 def test_three_hundred_steps_under_autocast_follow_the_untouched_models_loss_and_accuracy():
     """Rounding parts two runs, differently on each CPU. So losses, which start at 2.3, compare as means."""

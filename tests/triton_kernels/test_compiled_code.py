@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from support import thorough
 from torch import nn
 
 from tilegrad.harness.comparison import without_tf32
@@ -155,7 +156,7 @@ def compiled_by(call, capability=90):
     return kernels
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90, 100])
+@pytest.mark.parametrize("capability", [90, *map(thorough, (80, 89, 100))])
 @pytest.mark.parametrize("name", CALLS)
 def test_kernels_compile_fit_and_are_exact(name, capability):
     kernels = compiled_by(CALLS[name], capability)
@@ -189,7 +190,8 @@ RUNS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "capability"), [*itertools.product(NORMS | RUNS, [90]), *zip(NORMS | RUNS, itertools.cycle([80, 89, 100]))]
+    ("name", "capability"),
+    [*itertools.product(NORMS | RUNS, [90]), *map(thorough, NORMS | RUNS, itertools.cycle([80, 89, 100]))],
 )
 def test_the_norms_kernels_do_not_spill_and_move_16_bytes_at_a_time(name, capability):
     kernels = compiled_by((NORMS | RUNS)[name], capability)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from kernel_cases import FAR, NHWC, NLC, check, convolution, division, grouped, norm, shuffle
-from support import DEVICE
+from support import DEVICE, thorough
 from torch import nn
 
 from tilegrad import harness
@@ -22,6 +22,7 @@ from tilegrad.triton_kernels.launch import Plan, as_if_large, clear_caches
 pytestmark = pytest.mark.compiler
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "dtype", "chip"),
     [(name, *[("bfloat16", 90), ("float32", 80)][index % 2]) for index, name in enumerate(CATALOGUE)]
@@ -73,7 +74,7 @@ CASES = {f"far, {name}": case for name, case in FAR.items()} | {
 }
 
 
-@pytest.mark.parametrize("chip", [80, 90])
+@pytest.mark.parametrize("chip", [90, thorough(80)])
 @pytest.mark.parametrize("label", CASES)
 def test_each_compiled_kernel_is_right(label, chip):
     decisions = []
@@ -116,6 +117,7 @@ def staging_two_images(image_bytes):
     return mock.patch.multiple(banded, MIN_STAGED_BYTES=1, MAX_STAGED_BYTES=2 * image_bytes)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("label", TUNED)
 def test_every_tuning_candidate_is_right(label):
     """On a GPU if there is one."""

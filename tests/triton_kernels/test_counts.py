@@ -74,6 +74,7 @@ def convolutions():
     return list(dict.fromkeys(kinds.values()))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("order", [NHWC, NCHW], ids=["channels_last", "nchw"])
 @pytest.mark.parametrize("layer", convolutions(), ids=str)
 def test_the_kernels_that_auto_picks_use_their_sectors_and_banks(layer, order):

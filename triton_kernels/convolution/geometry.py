@@ -43,6 +43,11 @@ class Geometry(NamedTuple):
         """A transposed convolution's, which has been taken off `bottom` and `right`."""
         return self.top - self.bottom, self.left - self.right
 
+    def turned(self) -> Geometry:
+        """With rows for columns."""
+        numbers: tuple[Any, ...] = *self.strides[::-1], *self.dilations[::-1], *self[6:8], *self[4:6], *self[8:]
+        return Geometry(*numbers)
+
     def laid_out(self, shape: Sequence[int], dtype: torch.dtype) -> Layout:
         return _in_format(shape, self.channels_last, dtype)
 
