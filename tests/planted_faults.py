@@ -134,7 +134,7 @@ FAULTS = [
         "float16",
     ),
     Fault("dropped split", "triton_kernels/reduction.py", "(split < splits)", "(split < 1)", "conv2d_grad_filter", 0),
-    Fault("filter not flipped", CONV + "planning.py", "flipped=True", "flipped=False", "conv2d", 1),
+    Fault("filter not flipped", CONV + "planning.py", "is_flipped, plan.card", "False, plan.card", "conv2d", 1),
     Fault("right edge not masked", LANES, "offsets[index] < src.columns", "offsets[index] <= src.columns", "conv2d", 0),
     Fault("ragged lane not masked", LANES, "out.shape[3] % columns != 0", "out.shape[3] % columns < 0", "conv2d", 0),
     Fault("taps joined out of order", LANES, "parts = evens + odds", "parts = odds + evens", "conv2d", 0),

@@ -1,9 +1,11 @@
 """The package as users get it: the wheel, the examples and the manual."""
 
 import ast
+import contextlib
 import importlib.metadata
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,7 +14,11 @@ from pathlib import Path
 
 import pytest
 from planted_faults import COMPILED_FAULTS, FAULTS, planted
-from support import ROOT, python
+from support import ON_STAND_IN, ROOT, python
+
+import tilegrad
+from tilegrad.bench import cli as bench_cli
+from tilegrad.harness import cli as check_cli
 
 PACKAGES = ["reference", "triton_kernels", "layers", "harness", "bench"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -97,16 +103,64 @@ def test_the_stand_in_runtime_says_why_it_cannot_be_built():
     assert done.returncode == 77 and "there is no C compiler" in done.stderr
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
-def test_the_manuals_code_runs(page, tmp_path):
-    script = tmp_path / "page.py"  # Triton needs a kernel's source in a file.
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
-    python(script, cwd=tmp_path)
+def blocks(page, kind):
+    return re.findall(rf"```{kind}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manuals_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def printed_by(code, folder, **variables):
+    script = folder / "page.py"  # Triton needs a kernel's source in a file.
+    script.write_text(code)
+    return python(script, cwd=folder, **variables).stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_manuals_code_runs_and_prints_what_it_shows(page, tmp_path):
+    def bare(text):
+        return re.sub(r"\d+", "0", " ".join(text.split()))
+
+    scripts = "\n".join(blocks(page, "python")), *blocks(page, "python alone")
+    printed = "".join(printed_by(code, tmp_path, CUDA_VISIBLE_DEVICES="") for code in scripts)
+    assert [shown for shown in blocks(page, "text output") if bare(shown) not in bare(printed)] == [], printed
+
+
+@pytest.mark.gpu
+def test_the_readmes_example_runs_kernels_by_default(tmp_path):
+    """On the stand-in runtime it is too large to be given values."""
+    [example] = blocks(PAGES[0], "python gpu")
+    code = "from tilegrad.triton_kernels.compat import record_launches\nwith record_launches() as names:\n"
+    code += textwrap.indent(example, "    ") + "print(names.count('sliding_backward_kernel'))"
+    variables = {"PYTHONPATH": str(ROOT / "tests/mockcuda"), "MOCKCUDA_VALUES": None} if ON_STAND_IN else {}
+    assert printed_by(code, tmp_path, **variables).split() == ["17"]  # one for each depthwise layer
+
+
+def test_the_manuals_commands_parse():
+    parsers = {"tilegrad-bench": bench_cli._parser(), "tilegrad-check": check_cli._parser()}
+    scripts = [block.replace("\\\n", "") for page in PAGES for block in blocks(page, "sh")]
+    commands = [shlex.split(line, comments=True) for script in scripts for line in script.splitlines()]
+    commands = [words for words in commands if words[0] in parsers]
+    assert len(commands) > 15
+    with contextlib.chdir(ROOT):
+        for name, *arguments in commands:
+            parsers[name].parse_args(arguments)
+
+
+def prose_of(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def anchors_of(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_manuals_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors_of(target)), (path, anchor)
+
+
+def test_the_readme_lists_every_page_and_the_changelog_this_version():
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+    assert re.search("^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == tilegrad.__version__

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tilegrad.layers import backend, convert, explain, revert
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__", "backend", "convert", "explain", "revert"]
 
 _PACKAGES = ("bench", "harness", "layers", "reference", "triton_kernels")

@@ -97,7 +97,7 @@ def _forecast(model: nn.Module, inputs: Inputs, card: Card, is_compiled: bool) -
     summary = [_share(verdicts, step.fused_runs, "would run")]
     if step.kernel_bytes and before.moved_bytes:
         replaced = max(0, 1 - (step.moved_bytes - step.kernel_bytes) / before.moved_bytes)
-        summary.append(f"They would take over {replaced:.0%} of the bytes that PyTorch moves.")
+        summary.append(f"Those layers account for {replaced:.0%} of the bytes that PyTorch moves.")
     if any(
         verdict.route.endswith(("gradient", "gradients", "forward")) for its in verdicts.values() for verdict in its
     ):

@@ -64,7 +64,7 @@ class Tracer:
         self._names = {layer: name for name, layer in model.named_modules()}
         self._noted: Verdicts = {}
         self._declined: dict[nn.Module, Verdict] = {}  # on the runs that a norm was offered in
-        self._convolving: set[str] = set()
+        self._called, self._convolving = set[str](), set[str]()
         self._running, self._is_training = [""], torch.is_grad_enabled()
         self._offer: Sequence[nn.Module] | None = None
 
@@ -81,6 +81,7 @@ class Tracer:
 
     def _enter(self, name: str, *_: Any) -> None:
         self._running.append(name)
+        self._called.add(name)
 
     def _leave(self, *_: Any) -> None:
         self._running.pop()
@@ -129,7 +130,7 @@ class Tracer:
         elif self._names[layer] in self._convolving:
             reason = DIRECT_CALL
         elif _is_ours(layer) and not is_for_fusing(layer):
-            reason = "no kernel was called for: it returns views, or this input did not reach it"
+            reason = "it called for no kernel" if self._names[layer] in self._called else "it was not called"
         return [Verdict(PYTORCH, reason)] if reason else []
 
     def verdicts(self) -> Verdicts:

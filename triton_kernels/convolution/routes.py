@@ -19,6 +19,7 @@ HALF, ANY = (FP16, BF16), (FP16, BF16, FP32)
 NCHW, NHWC = False, True
 SMALL, LARGE = range(3, 6), range(9, 128)
 MAX_TIMED_BAND_COLUMNS = 64
+MIN_ROWS = 4  # for a lane to walk down
 MIN_STEPS = 64  # A shorter sequence leaves most of a tile idle.
 
 # What a rule rests on. TIMED: this kernel design beat PyTorch on an H100. ESTIMATED: its time, estimated from its
@@ -104,7 +105,8 @@ def _unusual_gains(geometry: Geometry, x: Layout, filter_shape: Ints) -> Gains:
     is_atens = not geometry.channels_last and x.dtype in (ANY if is_dilated else (BF16, FP32))
     is_square = filter_shape[2] == filter_shape[3] and not is_dilated
     has_stride = geometry.strides == (1, 1) or (geometry.strides == (2, 2) and is_square)
-    if not (is_atens and has_stride and filter_shape[1] == 1 and stencil.taps >= 3 and fits(stencil)):
+    has_rows = x.shape[2] >= MIN_ROWS * stencil.in_phases().phases
+    if not (is_atens and has_stride and has_rows and filter_shape[1] == 1 and stencil.taps >= 3 and fits(stencil)):
         return NO_GAIN
     return Gains(0.3, 0.6 if stencil.fan_out == 1 else 0, 0.7 if stencil.taps >= 5 else 0)
 
