@@ -70,7 +70,8 @@ def advise(forecaster: Forecaster, before: Step, step: Step) -> Advice:
     if is_untouched and with_kernels(captured.verdicts) > with_kernels(step.verdicts):
         changes.append(f"After tilegrad.convert(model), {_outcome(now, before)}")
     if with_kernels(captured.verdicts) - with_kernels(now.verdicts):
-        changes.append(f"In a CUDA graph, {_outcome(captured, before)}")
+        if not forecaster.hollow.was_read:  # Such a model cannot be captured.
+            changes.append(f"In a CUDA graph, {_outcome(captured, before)}")
         changes += _larger_batch(forecaster, before, now)
     if far := _out_of_reach(model, captured.verdicts):
         layers = counted(len(far), "layer")

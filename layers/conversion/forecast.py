@@ -16,6 +16,8 @@ from tilegrad.layers.core.hollow import Hollow
 from tilegrad.triton_kernels.cards import KNOWN_CARDS, Card, StandIn, card_of
 from tilegrad.triton_kernels.launch import standing_in
 
+MAX_KEPT_FLOATS = 2**16
+
 
 class Step(NamedTuple):
     """The counts of one step."""
@@ -98,8 +100,8 @@ class Forecaster:
         return nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy.requires_grad_(tensor.requires_grad)
 
     def _input(self, tensor: Tensor, times: int) -> Tensor:
-        """Masks, lengths and indices keep their values."""
-        is_hollow = tensor.is_floating_point() and tensor.dim() > 1
+        """Masks, lengths, boxes and indices keep their values."""
+        is_hollow = tensor.is_floating_point() and tensor.numel() > MAX_KEPT_FLOATS
         if times > 1 and tensor.shape[:1] == (self.batch,):
             source = tensor.detach().to("meta") if is_hollow else tensor.detach()
             tensor = torch.cat([source] * times).requires_grad_(tensor.requires_grad)

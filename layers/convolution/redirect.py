@@ -24,7 +24,7 @@ def _converted(
     if layer.padding_mode != "zeros":
         x, padding = F.pad(x, compat.explicit_padding(layer), mode=layer.padding_mode), (0,) * axes
     settings = layer.stride, padding, layer.dilation, layer.groups
-    out = offer_layer(OF_A_LAYER, reminder, may_step_aside, (*settings, axes), x, weight, bias)
+    out = offer_layer(OF_A_LAYER, reminder, may_step_aside, (*settings, axes), x, weight, bias, axes)
     return (F.conv2d if axes == 2 else F.conv1d)(x, weight, bias, *settings) if out is None else out
 
 

@@ -82,11 +82,12 @@ def offer_layer(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    axes: int = 2,
 ) -> Tensor | None:
     """For a converted layer, eager or compiled. None where it is to call PyTorch."""
     if type(x) not in compat.PLAIN_TYPES:
         return None
-    is_unbatched = x.dim() < weight.dim()
+    is_unbatched = x.dim() == axes + 1
     batch = x.unsqueeze(0) if is_unbatched else x
     if not is_dynamo_compiling():
         call = may_step_aside, settings, batch, weight, bias

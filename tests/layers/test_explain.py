@@ -181,6 +181,7 @@ import torch, tilegrad
 from torch import nn
 from layer_cases import PAIRS, sample
 layers = nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 64, 3, groups=64), tilegrad.layers.ChannelShuffle(2)
+torch.use_deterministic_algorithms(True)
 for batch in (1, 2048):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     tilegrad.explain(tilegrad.layers.Sequential(*layers), torch.empty(batch, 64, 56, 56, device="meta"), gpu="H100")

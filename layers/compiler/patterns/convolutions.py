@@ -43,19 +43,13 @@ class Convolution(NamedTuple):
 def _stock_call(node: Any) -> tuple[Any, tuple[Any, ...]] | None:
     """The function of PyTorch's that computes the same as one of our operators, with its settings."""
     (x, _, _), geometry = node.args[0], ops.unpack_geometry(node.args[1])
-    padding = geometry.top, geometry.left
+    strides, padding, dilations = geometry.strides, (geometry.top, geometry.left), geometry.dilations
     if node.target is transposed.REGISTERED.either:
-        return F.conv_transpose2d, (
-            geometry.strides,
-            padding,
-            geometry.output_padding,
-            geometry.groups,
-            geometry.dilations,
-        )
+        return F.conv_transpose2d, (strides, padding, geometry.output_padding, geometry.groups, dilations)
     if padding != (geometry.bottom, geometry.right):
         return None
     if value_of(x).dim() == 4:
-        return F.conv2d, (geometry.strides, padding, geometry.dilations, geometry.groups)
+        return F.conv2d, (strides, padding, dilations, geometry.groups)
     settings = geometry.column_stride, geometry.left, geometry.column_dilation, geometry.groups
     return None if geometry.channels_last else (F.conv1d, settings)
 
@@ -98,27 +92,28 @@ def _with_padding(convolution: Convolution, search: Search) -> Convolution:
     return convolution._replace(nodes=[source, node], x=padding[0], sides=padding[1])
 
 
+def _steps_cropped(node: Node, user: Node) -> int | None:
+    """How many steps `user` takes off the end of a sequence, if it does only that, and as many from every input."""
+    index: Any = user.args[1] if user.target is operator.getitem else None
+    if not isinstance(index, tuple) or index[:-1] not in ((...,), (slice(None),) * 2):
+        return None
+    if not isinstance(index[-1], slice) or index[-1].start is not None or index[-1].step is not None:
+        return None
+    crop = value_of(node).shape[2] - value_of(user).shape[2]
+    known = example_of(crop)
+    return known if known is not None and compiler_compat.is_always(crop == known) else None
+
+
 def _with_crop(convolution: Convolution, search: Search) -> Convolution:
     """As in Mamba's `silu(conv(x)[..., :length])`. Only an activation is sure not to mind that the crop comes dense."""
-    node = convolution.nodes[-1]
-    user: Any = search.only_user(node)
-    index = user.args[1] if user and user.target is operator.getitem else None
-    if (
-        not isinstance(index, tuple)
-        or index[:-1] not in ((...,), (slice(None),) * 2)
-        or not isinstance(index[-1], slice)
-    ):
+    user, (padding, _) = search.only_user(convolution.nodes[-1]), _as_pair(convolution.padding)
+    if user is None or _as_pair(convolution.stride) != (1, 1) or type(padding) is not int:
         return convolution
-    crop = value_of(node).shape[2] - value_of(user).shape[2]
-    stride, padding, known = _as_pair(convolution.stride), _as_pair(convolution.padding), example_of(crop)
-    is_padding = stride == (1, 1) and type(padding[0]) is int and known is not None and known <= padding[0]
-    is_causal = (
-        is_padding and (index[-1].start, index[-1].step) == (None, None) and compiler_compat.is_always(crop == known)
-    )
+    crop, nodes = _steps_cropped(convolution.nodes[-1], user), [*convolution.nodes, user]
     is_activated = all(activation_at(it) and not is_in_place(it) for it in user.users)
-    if not (is_causal and is_activated) or search.obstacle([*convolution.nodes, user]):
+    if crop is None or crop > padding or not is_activated or search.obstacle(nodes):
         return convolution
-    return convolution._replace(nodes=[*convolution.nodes, user], crop=known)
+    return convolution._replace(nodes=nodes, crop=crop)
 
 
 def convolution_at(node: Node, search: Search, axes: int = 2) -> Convolution | None:
