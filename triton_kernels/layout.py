@@ -81,10 +81,13 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return len(shape) in (4, 5) and memory_order(shape, strides)[-1] == 1
 
 
+def order_of_format(rank: int, channels_last: bool) -> Ints:
+    return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
+
+
 def format_order(shape: Sequence[int], strides: Sequence[int]) -> Ints:
     """The order of the nearer of PyTorch's two memory formats."""
-    rank = len(shape)
-    return (0, *range(2, rank), 1) if is_channels_last(shape, strides) else tuple(range(rank))
+    return order_of_format(len(shape), is_channels_last(shape, strides))
 
 
 def permuted(values: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:

@@ -8,11 +8,14 @@ from tilegrad.layers.conversion.converting import convert, is_converted
 from tilegrad.layers.conversion.forecast import Forecaster, Step
 from tilegrad.layers.conversion.members import NORM_RANKS, is_depthwise
 from tilegrad.layers.conversion.verdicts import DIRECT_CALL, NOT_FUSED, PYTORCH, Verdict, Verdicts
+from tilegrad.layers.convolution.redirect import is_redirected, may_step_aside
 from tilegrad.layers.core.entrance import TOO_SMALL
 
 LARGER = 4  # times the batch
 STEPS_ASIDE = Verdict(PYTORCH, f"steps aside: {TOO_SMALL}")
-OUT_OF_REACH = Verdict(PYTORCH, "not fused: it is in a hand-written block or a checkpoint")
+OUT_OF_REACH = Verdict(
+    PYTORCH, "not fused: it is in a hand-written block, a checkpoint, or a Sequential that was not to fuse"
+)
 
 
 class Advice(NamedTuple):
@@ -73,7 +76,8 @@ def advise(forecaster: Forecaster, before: Step, step: Step) -> Advice:
         if not forecaster.hollow.was_read:  # Such a model cannot be captured.
             changes.append(f"In a CUDA graph, {_outcome(captured, before)}")
         changes += _larger_batch(forecaster, before, now)
-    if far := _out_of_reach(model, captured.verdicts):
+    is_for_penalties = any(is_redirected(layer) and not may_step_aside(layer) for layer in model.modules())
+    if not is_for_penalties and (far := _out_of_reach(model, captured.verdicts)):  # Inductor has no double backward.
         layers = counted(len(far), "layer")
         changes.append(f'torch.compile(model, backend="tilegrad") sees {layers} that convert cannot reach or fuse.')
 

@@ -128,7 +128,7 @@ def test_bad_arguments_are_named_before_any_launch(changes, words, launches):
 
 def test_a_converted_layer_steps_aside_on_a_small_input_only():
     layer = convert(nn.ConvTranspose2d(64, 64, 4, 2, 1, groups=64))
-    for images, side, launched in ((1, 8, []), (32, 64, ["sliding_kernel"])):
+    for images, side, launched in ((1, 8, []), (128, 64, ["sliding_kernel"])):
         with pretending() as names:
             layer(torch.empty(images, 64, side, side))
         assert names == launched

@@ -136,6 +136,8 @@ def test_a_forecast_says_what_would_gain_more(capsys):
     explain(model, maps(16), gpu="H100")
     rows = explained_rows(capsys)
     assert "steps aside" in rows["block.0"] and "hand-written" in rows["norm"] and "as a function" in rows["(model)"]
+    explain(convert(model, double_backward=True), maps(16), gpu="H100")
+    assert "To gain more" not in words_of(capsys)
 
 
 def test_a_forecast_obeys_that_cards_tuning_table(capsys, tmp_path, monkeypatch):

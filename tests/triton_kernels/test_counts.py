@@ -30,11 +30,11 @@ def zeros(shape, order, dtype):
     return memory[-memory.data_ptr() % 32 :][: len(memory) - 32].view(dtype).as_strided(*dense(shape, order, dtype)[:2])
 
 
-def parts_of(shape, size, stride, group_channels, order, dtype, weight_dtype=FP32):
+def parts_of(shape, size, stride, group_channels, dilation, multiplier, order, dtype, weight_dtype=FP32):
     """Each part's plan, with its operands."""
-    padding, groups = [size[0] // 2] * 2 + [size[1] // 2] * 2, shape[1] // group_channels
-    geometry = Geometry(stride, stride, 1, 1, *padding, groups, channels_last=order == NHWC)
-    x, weight = zeros(shape, order, dtype), zeros((shape[1], group_channels, *size), NCHW, weight_dtype)
+    padding, groups = [size[0] // 2 * dilation] * 2 + [size[1] // 2 * dilation] * 2, shape[1] // group_channels
+    geometry = Geometry(stride, stride, dilation, dilation, *padding, groups, channels_last=order == NHWC)
+    x, weight = zeros(shape, order, dtype), zeros((shape[1] * multiplier, group_channels, *size), NCHW, weight_dtype)
     backward = zeros(geometry.out_shape(shape, weight.shape), order, dtype), x, weight
     settings = planning.FilterSettings(geometry, group_channels > 1 and dtype == FP32)
     calls = {"filter": (planning.plan_filter_grad, settings, Gradients(weight=True), backward)}
@@ -53,7 +53,7 @@ def parts_of(shape, size, stride, group_channels, order, dtype, weight_dtype=FP3
 )
 def test_wide_lanes_need_few_instructions_for_each_element(shape, size, most_forward, most_for_filter):
     with compiling_for(90) as kernels:
-        for part, (plan, operands) in parts_of(shape, (size, size), 1, 1, NHWC, BF16).items():
+        for part, (plan, operands) in parts_of(shape, (size, size), 1, 1, 1, 1, NHWC, BF16).items():
             kernels.clear()
             plan.run(operands)
             tile, kernel = plan.choices[0].config.kwargs, kernels[0]
@@ -69,6 +69,7 @@ def convolutions():
         if workload.family == "conv2d":
             (_, channels, _, width), settings = workload.shape, workload.settings
             layer = settings["filter"], settings["stride"], settings["group_channels"]
+            layer += settings.get("dilation", 1), settings.get("multiplier", 1)
             kinds.setdefault((*layer, width, None), (workload.shape, *layer))
             kinds.setdefault((math.gcd(channels, 16), min(channels // 16, 2)), (workload.shape, *layer))
     return list(dict.fromkeys(kinds.values()))
@@ -160,7 +161,7 @@ def test_auto_picks_kernels_for_most_of_those_layers():
 
 def test_staging_moves_whole_sectors_both_ways():
     with emulated(90, profile=True, max_blocks=8) as launches:
-        plan, operands = parts_of((32, 128, 56, 56), (31, 31), 1, 1, NHWC, BF16)["forward"]
+        plan, operands = parts_of((32, 128, 56, 56), (31, 31), 1, 1, 1, 1, NHWC, BF16)["forward"]
         plan.run(operands)
     moves = [launch.counts for launch in launches if launch.name == "transpose_kernel"]
     assert [(counts.load_efficiency, counts.store_efficiency, counts.bank_conflicts) for counts in moves] == [

@@ -10,7 +10,15 @@ import torch
 
 from tilegrad.triton_kernels.compat import inline, tl
 from tilegrad.triton_kernels.launch import Operand
-from tilegrad.triton_kernels.layout import Ints, Layout, dense, is_channels_last, memory_order, same_addresses
+from tilegrad.triton_kernels.layout import (
+    Ints,
+    Layout,
+    dense,
+    is_channels_last,
+    memory_order,
+    order_of_format,
+    same_addresses,
+)
 from tilegrad.triton_kernels.primitives import Number, cast_to, constant, read, runtime, stride, widen
 
 CHANNELS, COLUMNS = 1, 3  # axes
@@ -49,7 +57,7 @@ class Geometry(NamedTuple):
         return Geometry(*numbers)
 
     def laid_out(self, shape: Sequence[int], dtype: torch.dtype) -> Layout:
-        return _in_format(shape, self.channels_last, dtype)
+        return dense(shape, order_of_format(len(shape), self.channels_last), dtype)
 
     def _axes(self, shape: Sequence[int], filter_shape: Sequence[int]) -> list[tuple[int, int, int]]:
         """For each spatial axis: the size, the stride, and by how much the filter exceeds the padding."""
@@ -65,10 +73,6 @@ class Geometry(NamedTuple):
     def transposed_shape(self, x_shape: Sequence[int], filter_shape: Sequence[int]) -> Ints:
         sizes = [(size - 1) * stride + excess for size, stride, excess in self._axes(x_shape, filter_shape)]
         return x_shape[0], filter_shape[1] * self.groups, *sizes
-
-
-def _in_format(shape: Sequence[int], channels_last: bool, dtype: torch.dtype) -> Layout:
-    return dense(shape, (0, *range(2, len(shape)), 1) if channels_last else range(len(shape)), dtype)
 
 
 def has_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -110,8 +114,9 @@ def gradient_layouts(geometry: Geometry, x: Layout, weight: Layout) -> Gradients
     dw = dense(weight.shape, memory_order(weight.shape, weight.strides), weight.dtype)
     if same_addresses(weight, dw.strides):
         dw = weight
-    channels_last = has_channels_last(x.shape, x.strides) if len(x.shape) == 3 else geometry.channels_last
-    return Gradients(_in_format(x.shape, channels_last, x.dtype), dw, Layout(weight.shape[:1], (1,), weight.dtype))
+    if len(x.shape) == 3:
+        geometry = geometry._replace(channels_last=has_channels_last(x.shape, x.strides))
+    return Gradients(geometry.laid_out(x.shape, x.dtype), dw, Layout(weight.shape[:1], (1,), weight.dtype))
 
 
 class Taps(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilegrad.triton_kernels.convolution.geometry import Geometry
-from tilegrad.triton_kernels.layout import Ints, Layout, dense, format_order, same_addresses
+from tilegrad.triton_kernels.layout import Ints, Layout, dense, format_order, order_of_format, same_addresses
 
 FUSED_FILTER_SIDES = (3, 5)  # Both gradients of a larger filter do not fit in a thread's registers.
 
@@ -92,6 +92,6 @@ def input_layout(run: NormRun, x: Layout) -> Layout:
     if run.geometry:
         return run.geometry.laid_out(x.shape, x.dtype)
     is_transposed = len(x.shape) not in (4, 5) and x.strides[1] == 1 and math.prod(x.shape[2:]) > 1
-    order = (0, *range(2, len(x.shape)), 1) if is_transposed else format_order(x.shape, x.strides)
+    order = order_of_format(len(x.shape), True) if is_transposed else format_order(x.shape, x.strides)
     layout = dense(x.shape, order, x.dtype)
     return x if same_addresses(x, layout.strides) else layout
