@@ -33,7 +33,8 @@ faults: $(VENV)/installed
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/$(PYTEST) tests/triton_kernels tests/harness/test_emulator.py tests/harness/test_properties.py \
 		tests/layers/test_binding.py tests/layers/test_compat.py tests/layers/test_normalization.py \
-		tests/layers/test_fusing.py tests/compiler
+		tests/layers/test_fusing.py tests/layers/test_explain.py tests/layers/test_conv1d.py \
+		tests/layers/test_conv_transpose.py tests/compiler
 
 # The code that needs a GPU, on a stand-in for the CUDA runtime with two cards. Status 77 means that it cannot be built.
 test-mock: $(VENV)/installed

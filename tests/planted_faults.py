@@ -43,7 +43,7 @@ FAULTS = [
         "conv1d",
         1,
     ),
-    Fault("a block before the start", SEQUENCE, "mask & (first >= 0) if START < 0 else mask", "mask", "conv1d", 0),
+    Fault("a block before the start", SEQUENCE, "mask & (step >= 0) if START < 0 else mask", "mask", "conv1d", 0),
     Fault("a phase too long", CONV + "geometry.py", "maps.rows - first + (PHASES", "maps.rows + (PHASES", "conv2d", 0),
     Fault("wrong inverse", "layers/shuffle/ops.py", "pixels, not inverse)", "pixels, inverse)", "channel_shuffle", 1),
     Fault(

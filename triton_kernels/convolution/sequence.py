@@ -91,7 +91,7 @@ def _blocks(tensor: Operand, offsets: Sequence[int], advance: int) -> Blocks:
     starts = sorted({offset // width * width for offset in offsets}) if width else []
     places = [starts.index(offset // width * width) * width + offset % width for offset in offsets] if width else []
     constants = (tuple(map(tl.constexpr, numbers)) for numbers in (starts or [0], places or [0]))
-    return Blocks(tl.constexpr(width), tl.constexpr(max(width.bit_length() - 1, 0)), *constants)
+    return Blocks(*map(tl.constexpr, (width, max(width.bit_length() - 1, 0), advance)), *constants)
 
 
 def _all_blocks(lanes: Lanes, source: Operand, *walked: Operand) -> list[Blocks]:
@@ -112,12 +112,20 @@ def _grid(tile: dict[str, Any], lanes: Lanes, walked: Operand) -> Ints:
     return channel_blocks, cdiv(lane_blocks, max(1, blocks_each))
 
 
+def _limited(config: Config, stencil: Stencil) -> Config:
+    """With many taps ptxas may spill to stay within 128 registers. A limit of our own is raised where it does."""
+    limit = 128 if stencil.taps > FEW_TAPS else None
+    return Config(config.kwargs, config.num_warps, config.num_stages, maxnreg=limit)
+
+
 def correlate(plan: Plan, problem: Correlation, config: Config) -> None:
     source, out = problem.source, problem.out
     lanes = lanes_of(problem.stencil, config.kwargs, source, out, in_one_image=True)
     scalars = _map(source), _map(out), *problem.scalars(CHANNELS, CHANNELS)[2:], lanes, *_all_blocks(lanes, source, out)
     grid = _grid(config.kwargs, lanes, out)
-    plan.launch(sequence_kernel, grid, problem.tensors(), (*scalars, plan.index_type()), config)
+    plan.launch(
+        sequence_kernel, grid, problem.tensors(), (*scalars, plan.index_type()), _limited(config, problem.stencil)
+    )
 
 
 def filter_gradient(plan: Plan, problem: FilterGradient, config: Config) -> None:
@@ -149,5 +157,5 @@ def _sum_taps(
     )
     scalars += stencil.as_constants(), dbias is not None, _map(dx or walked), filter_strides(weight or dw, flipped=True)
     scalars += lanes, *_all_blocks(lanes, source, walked, dx or walked), plan.index_type()
-    plan.launch(sequence_filter_kernel, grid, (source, walked, parts, weight, dx), scalars, config)
+    plan.launch(sequence_filter_kernel, grid, (source, walked, parts, weight, dx), scalars, _limited(config, stencil))
     finish(plan, parts, dw, dbias)

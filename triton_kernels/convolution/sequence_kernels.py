@@ -34,6 +34,7 @@ class Blocks(NamedTuple):
 
     width: tl.constexpr  # a power of two; 0 for one step at a time
     bits: tl.constexpr  # and that power
+    advance: tl.constexpr  # steps from one lane to the next
     starts: tl.tuple  # of the blocks, from the lane's own first step
     places: tl.tuple  # of the steps that the lane wants, among those of its blocks
 
@@ -43,25 +44,29 @@ class Place(NamedTuple):
 
     image: tl.tensor
     channel: tl.tensor
+    first_lane: tl.tensor  # among those of its sequence
     step: tl.tensor
     masks: tl.tuple  # for each step that the lane wants
 
 
 @inline
-def _block(tensor: tl.tensor, maps: Map, place: Place, START: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """Pointers and mask, as channels by lanes by steps: Triton then gives neighbouring threads neighbouring lanes."""
-    channel, first = tl.trans(place.channel)[:, :, None], tl.trans(place.step)[:, :, None] + START
-    step = first + tl.arange(0, WIDTH)
+def _block(tensor: tl.tensor, maps: Map, place: Place, START: tl.constexpr, blocks: Blocks, lanes: Lanes) -> tl.tuple:
+    """Pointers and mask, as channels by the steps of all lanes, so that Triton sees how far they lie side by side."""
+    channel, index = tl.trans(place.channel), tl.arange(0, lanes.count * blocks.width)[None, :]
+    if blocks.advance != blocks.width:
+        index = index // blocks.width * blocks.advance + index % blocks.width
+    step = place.first_lane * blocks.advance + START + index
     mask = (channel < maps.channels) & (step < maps.columns)
-    return tensor + element(maps, place.image, channel, 0, 0) + step, mask & (first >= 0) if START < 0 else mask
+    return tensor + element(maps, place.image, channel, 0, 0) + step, mask & (step >= 0) if START < 0 else mask
 
 
 @inline
 def _load_blocks(tensor: tl.tensor, maps: Map, place: Place, blocks: Blocks, lanes: Lanes) -> tl.tuple:
     loaded: tl.tuple = ()
     for index in tl.static_range(len(blocks.starts)):
-        pointers, mask = _block(tensor, maps, place, blocks.starts[index], blocks.width)
-        loaded = loaded + split_tiles(tl.permute(tl.load(pointers, mask, 0), (1, 0, 2)), lanes, blocks.bits)
+        pointers, mask = _block(tensor, maps, place, blocks.starts[index], blocks, lanes)
+        block = tl.reshape(tl.load(pointers, mask, 0), (lanes.channels, lanes.count, blocks.width))
+        loaded = loaded + split_tiles(tl.permute(block, (1, 0, 2)), lanes, blocks.bits)
     values: tl.tuple = ()
     for index in tl.static_range(len(blocks.places)):
         values = values + (loaded[blocks.places[index]],)
@@ -94,10 +99,10 @@ def _load_own(tensor: tl.tensor, dst: Map, place: Place, blocks: Blocks, lanes: 
 def _store_own(out: tl.tensor, values: tl.tuple, dst: Map, place: Place, blocks: Blocks, lanes: Lanes) -> None:
     if blocks.width > 0:
         for index in tl.static_range(len(blocks.starts)):
-            pointers, mask = _block(out, dst, place, blocks.starts[index], blocks.width)
+            pointers, mask = _block(out, dst, place, blocks.starts[index], blocks, lanes)
             joined = join_tiles(part(values, blocks.starts[index], blocks.width), blocks.bits)
             block = tl.reshape(cast_to(joined, out.dtype.element_ty), (lanes.count, lanes.channels, blocks.width))
-            tl.store(pointers, tl.permute(block, (1, 0, 2)), mask)
+            tl.store(pointers, tl.reshape(tl.permute(block, (1, 0, 2)), pointers.shape), mask)
     else:
         store_row(out + element(dst, place.image, place.channel, 0, place.step), values, True, place.masks, dst, False)
 
@@ -106,7 +111,9 @@ def _store_own(out: tl.tensor, values: tl.tuple, dst: Map, place: Place, blocks:
 def _places(first_lane: tl.tensor, channel: tl.tensor, src: Map, dst: Map, stencil: Stencil, lanes: Lanes) -> tl.tuple:
     """In the source, and in what the lanes walk along."""
     image, source_step, own_step, in_source, in_own = place_lanes(first_lane, channel, src, dst, lanes)
-    return Place(image, channel // stencil.fan_out, source_step, in_source), Place(image, channel, own_step, in_own)
+    first = first_lane % lanes_in_image(dst, lanes)
+    source = Place(image, channel // stencil.fan_out, first, source_step, in_source)
+    return source, Place(image, channel, first, own_step, in_own)
 
 
 @inline
