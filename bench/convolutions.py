@@ -19,16 +19,16 @@ def _operation(
 ) -> Operation:
     """`layer` makes PyTorch's. Of its output, only the first `steps` are kept."""
 
-    def kept(out: Tensor) -> Tensor:
-        return out if steps is None else out[..., :steps]
+    def cropped(call: Function) -> Function:
+        return call if steps is None else lambda *inputs: call(*inputs)[..., :steps]
 
     def module(x: Tensor, *parameters: nn.Parameter) -> Function:
         converted = layers.convert(layer(device="meta"))
         converted.weight, converted.bias = (*parameters, None)[:2]
-        return lambda x, *_: kept(converted(x))
+        return cropped(lambda x, *_: converted(x))
 
     shapes = [shape, *(tuple(parameter.shape) for parameter in layer(device="meta").parameters())]
-    return Operation(shapes, function, lambda *inputs: kept(eager(*inputs)), module, PHASES, bool(autocast))
+    return Operation(shapes, function, cropped(eager), module, PHASES, bool(autocast))
 
 
 def _pair(filter: int | Ints) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,14 +11,14 @@ from torch.nn.parameter import is_lazy
 
 from tilegrad.layers.conversion.advice import advise, counted, with_kernels
 from tilegrad.layers.conversion.converting import check_model
-from tilegrad.layers.conversion.forecast import Forecaster, Step, card_named
-from tilegrad.layers.conversion.isolation import copy_with, leaving_no_trace, tensors_in, tensors_of, unwrapped
+from tilegrad.layers.conversion.forecast import Forecaster, Inputs, Step, card_named
+from tilegrad.layers.conversion.isolation import copy_with, held_tensors, leaving_no_trace, unwrapped
 from tilegrad.layers.conversion.verdicts import Tracer, Verdict, Verdicts
 from tilegrad.layers.core import compat, routing
+from tilegrad.layers.core.compat import tensors_in
 from tilegrad.triton_kernels.cards import Card
 from tilegrad.triton_kernels.layout import dtype_name, is_channels_last
 
-Inputs = tuple[Sequence[Any], dict[str, Any]]
 WIDTH = 116
 ESTIMATES = "Every figure is an estimate, from counting what would be launched."
 
@@ -54,7 +53,7 @@ def _rows(model: nn.Module, verdicts: Verdicts) -> str:
 
 
 def _what_ran(model: nn.Module, inputs: Inputs) -> list[str]:
-    if any(map(is_lazy, tensors := tensors_of(model))):  # Running it would settle their sizes.
+    if any(map(is_lazy, tensors := held_tensors(model))):  # Running it would settle their sizes.
         model = copy_with(model, filter(is_lazy, tensors), torch.clone)
     tracer = Tracer(model)
     with tracer.following(), leaving_no_trace(model, inputs):

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from tilegrad.layers.conversion.isolation import copy_with, same_randomness, tensors_in, tensors_of
+from tilegrad.layers.conversion.isolation import copy_with, held_tensors, same_randomness
 from tilegrad.layers.conversion.verdicts import Tracer, Verdicts
 from tilegrad.layers.core import compat, routing
+from tilegrad.layers.core.compat import tensors_in
 from tilegrad.layers.core.counting import CallCounter, saved_bytes, touched_bytes
 from tilegrad.layers.core.hollow import Hollow
 from tilegrad.triton_kernels.cards import KNOWN_CARDS, Card, StandIn, card_of
 from tilegrad.triton_kernels.launch import standing_in
 
+Inputs = tuple[Sequence[Any], dict[str, Any]]
 MAX_KEPT_FLOATS = 2**16
 
 
@@ -81,8 +83,8 @@ def _backward(outputs: Sequence[Tensor]) -> None:
 class Forecaster:
     """Holds a copy of the model whose parameters are hollow."""
 
-    def __init__(self, model: nn.Module, inputs: tuple[Sequence[Any], dict[str, Any]], card: Card) -> None:
-        tensors = tensors_of(model)
+    def __init__(self, model: nn.Module, inputs: Inputs, card: Card) -> None:
+        tensors = held_tensors(model)
         for tensor in (*tensors, *tensors_in(inputs)):
             if not (compat.is_plain_type(tensor) or is_lazy(tensor)):
                 raise TypeError(

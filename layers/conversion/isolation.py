@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from tilegrad.layers.core import compat
+from tilegrad.layers.core.compat import tensors_in
 
 T = TypeVar("T")
 
@@ -25,11 +26,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
         model = inner  # type: ignore[assignment]
 
 
-def tensors_in(values: Any) -> list[Tensor]:
-    return [value for value in compat.tree_leaves(values) if isinstance(value, Tensor)]
-
-
-def tensors_of(model: nn.Module) -> list[Tensor]:
+def held_tensors(model: nn.Module) -> list[Tensor]:
     """Parameters, buffers, and those that are plain attributes."""
     return tensors_in([vars(layer) for layer in model.modules()])
 

@@ -111,6 +111,11 @@ def engine_wants(node: Any) -> bool:
         return True
 
 
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    """In nested lists, tuples and dicts."""
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
 def nodes_behind(outputs: Sequence[torch.Tensor]) -> set[Any]:
     pending: list[Any] = [output.grad_fn for output in outputs]
     seen = {None}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegrad.layers.core.compat import TorchDispatchMode, suggest_memory_format, tree_leaves, tree_map_only
+from tilegrad.layers.core.compat import TorchDispatchMode, suggest_memory_format, tensors_in, tree_map_only
 from tilegrad.triton_kernels.layout import inner_product
 
 ZEROED_ELEMENTS = 4096  # A smaller tensor may be read in ways that no mode sees, such as `tolist`.
@@ -39,7 +39,7 @@ class Hollow(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        tensors = tensors_in((args, kwargs))
         hollow = [it for it in tensors if it.layout == torch.strided and it.untyped_storage() in self._storages]
         if not hollow and not func.__name__.startswith(("empty", "new_empty")):
             return func(*args, **kwargs)

@@ -10,6 +10,7 @@ from torch import nn
 from tilegrad import convert, revert
 from tilegrad.layers import Conv1d
 from tilegrad.layers import functional as TF
+from tilegrad.layers.conversion.converting import is_converted
 from tilegrad.layers.core.counting import CallCounter
 from tilegrad.layers.core.decision import observe
 
@@ -152,7 +153,7 @@ def test_a_converted_layer_raises_what_the_untouched_one_raises(x_shape, any_siz
         with pytest.raises(RuntimeError) as error:
             layer(rand(*x_shape))
         errors.append(str(error.value))
-    assert errors[0] == errors[1]
+    assert errors[0] == errors[1] and is_converted(layer)
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,16 @@ class Geometry(NamedTuple):
 
     def turned(self) -> Geometry:
         """With rows for columns."""
-        numbers: tuple[Any, ...] = *self.strides[::-1], *self.dilations[::-1], *self[6:8], *self[4:6], *self[8:]
-        return Geometry(*numbers)
+        return self._replace(
+            row_stride=self.column_stride,
+            column_stride=self.row_stride,
+            row_dilation=self.column_dilation,
+            column_dilation=self.row_dilation,
+            top=self.left,
+            bottom=self.right,
+            left=self.top,
+            right=self.bottom,
+        )
 
     def laid_out(self, shape: Sequence[int], dtype: torch.dtype) -> Layout:
         return dense(shape, order_of_format(len(shape), self.channels_last), dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -68,20 +68,24 @@ def _choose(
         names,
         f"w{next_power_of_2(x.shape[-1])}c{next_power_of_2(x.shape[1])}",
     )
-    gains = expected_gains(geometry, x.layout, weight.shape, allow_tf32)
-    gain = {**gains._asdict(), "transposed": gains.input_grad, "both_grads": gains.both_grads}[part]
+    gain = getattr(expected_gains(geometry, x.layout, weight.shape, allow_tf32), part)
     return plan.choose(bucket(f"conv{len(x.shape) - 2}d_{part}", x.dtype, x.numel, *traits), candidates, gain)
 
 
-def _correlate(plan: Plan, part: str, geometry: Geometry, x: Operand, *tensors: Any) -> list[Operand]:
-    """From the source, the filters, the bias and the result."""
-    weight, is_flipped = tensors[1], part != "forward"
+def _correlate(
+    plan: Plan,
+    part: str,
+    geometry: Geometry,
+    x: Operand,
+    source: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    out: Operand,
+) -> list[Operand]:
     check_limits(geometry, weight.shape)
-    stencil = stencil_of(geometry, weight.shape)
-    source, filters, bias, out = map(as_maps, tensors)
-    problem = Correlation(
-        source, filters, bias, out, stencil.transposed() if is_flipped else stencil, is_flipped, plan.card
-    )
+    stencil, is_flipped = stencil_of(geometry, weight.shape), part != "forward"
+    taken = stencil.transposed() if is_flipped else stencil
+    problem = Correlation(as_maps(source), as_maps(weight), bias, as_maps(out), taken, is_flipped, plan.card)
     if len(x.shape) == 3:
         candidates = sequence.correlation_candidates(problem)
     else:
@@ -92,7 +96,7 @@ def _correlate(plan: Plan, part: str, geometry: Geometry, x: Operand, *tensors: 
         candidates += direct.correlation_candidates(problem)
     config = _choose(plan, part, FilterSettings(geometry, False), x, weight, candidates)
     KERNELS[config.kwargs["kernel"]].correlate(plan, problem, config)
-    return [tensors[3]]
+    return [out]
 
 
 @Planner

@@ -38,6 +38,10 @@ class Gains(NamedTuple):
     filter_grad: float = 0
 
     @property
+    def transposed(self) -> float:
+        return self.input_grad
+
+    @property
     def both_grads(self) -> float:
         return self.input_grad + self.filter_grad
 
