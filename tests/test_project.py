@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from planted_faults import COMPILED_FAULTS, FAULTS, planted
-from support import ON_STAND_IN, ROOT, python
+from support import ROOT, python
 
 import tilegrad
 from tilegrad.bench import cli as bench_cli
@@ -129,8 +129,8 @@ def test_the_readmes_example_runs_kernels_by_default(tmp_path):
     [example] = blocks(PAGES[0], "python gpu")
     code = "from tilegrad.triton_kernels.compat import record_launches\nwith record_launches() as names:\n"
     code += textwrap.indent(example, "    ") + "print(names.count('sliding_backward_kernel'))"
-    variables = {"PYTHONPATH": str(ROOT / "tests/mockcuda"), "MOCKCUDA_VALUES": None} if ON_STAND_IN else {}
-    assert printed_by(code, tmp_path, **variables).split() == ["17"]  # one for each depthwise layer
+    _loss, count = printed_by(code, tmp_path, MOCKCUDA_VALUES=None).split()
+    assert count == "17"  # one for each depthwise layer
 
 
 def test_the_manuals_commands_parse():

@@ -80,7 +80,6 @@ def test_host_time_is_set_beside_pytorchs_and_a_bare_functions(tmp_path):
 
 def test_compiled_by_tilegrad_mobilenet_moves_far_fewer_bytes_than_by_inductor_alone(tmp_path):
     """In NCHW, which Inductor turns to channels_last: an operator that kept its format would add transposes."""
-    without_values = {"PYTHONPATH": str(ROOT / "tests/mockcuda"), "MOCKCUDA_VALUES": None}  # They would take minutes.
-    out = bench("traffic --layout nchw", tmp_path, **without_values).stdout
+    out = bench("traffic --layout nchw", tmp_path, MOCKCUDA_VALUES=None).stdout  # Values would take minutes.
     _, converted, with_backend = map(float, re.findall(r"\(([\d.]+)\)", out))
     assert 0.4 < with_backend <= (0.62 if torch.__version__ >= "2.14" else 0.70) and converted <= 1
