@@ -13,7 +13,7 @@ from tilegrad.layers.core.decision import Part, observe
 from tilegrad.layers.core.operator import present
 from tilegrad.triton_kernels.compat import Config
 from tilegrad.triton_kernels.launch import Choice, Plan
-from tilegrad.triton_kernels.layout import inner_product
+from tilegrad.triton_kernels.layout import span_of
 from tilegrad.triton_kernels.normalization.planning import plan_run, plan_run_gradients
 
 
@@ -40,8 +40,8 @@ def _operand(entry: Any, is_of_a_run: bool) -> Any:
     if not isinstance(entry, tuple):
         return None if entry is type(None) else entry(3)
     shape, strides, dtype, device, misalignment = entry
-    first, last = misalignment // dtype.itemsize, inner_product([max(size - 1, 0) for size in shape], strides)
-    memory = fill(torch.empty(first + last + 1, dtype=dtype, device=device))
+    first = misalignment // dtype.itemsize
+    memory = fill(torch.empty(first + span_of(shape, strides), dtype=dtype, device=device))
     if is_of_a_run:  # A vector may be a variance.
         coarsen(memory.abs_() if len(shape) == 1 else memory)
     return memory.as_strided(shape, strides, first)

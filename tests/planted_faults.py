@@ -31,8 +31,7 @@ TERMS, DIVIDE = "triton_kernels/division/terms.py", "triton_kernels/division/ker
 CONV = "triton_kernels/convolution/"
 NORM = "triton_kernels/normalization/"
 LANES, BANDED = CONV + "lanes.py", CONV + "banded_kernels.py"
-
-SEQUENCE = CONV + "sequence_kernels.py"
+SEQUENCE, BLOCKS = CONV + "sequence_kernels.py", CONV + "sequence_blocks.py"
 
 FAULTS = [
     Fault(
@@ -43,7 +42,9 @@ FAULTS = [
         "conv1d",
         1,
     ),
-    Fault("a block before the start", SEQUENCE, "mask & (step >= 0) if START < 0 else mask", "mask", "conv1d", 0),
+    Fault("a block before the start", BLOCKS, "mask & (step >= 0)", "mask", "conv1d", 0),
+    Fault("a neighbour's steps are read", LANES, "(1 << end) - (1 << first)", "(1 << end) - 1", "conv1d", 0),
+    Fault("a shift the wrong way", BLOCKS, "0, 0) - place.skew", "0, 0) + place.skew", "conv1d", 0),
     Fault("a phase too long", CONV + "geometry.py", "maps.rows - first + (PHASES", "maps.rows + (PHASES", "conv2d", 0),
     Fault("wrong inverse", "layers/shuffle/ops.py", "pixels, not inverse)", "pixels, inverse)", "channel_shuffle", 1),
     Fault(

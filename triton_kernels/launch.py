@@ -26,7 +26,7 @@ from tilegrad.triton_kernels.compat import (
     tl,
     without_collection,
 )
-from tilegrad.triton_kernels.layout import Ints, Layout, inner_product, with_item
+from tilegrad.triton_kernels.layout import Ints, Layout, span_of, with_item
 
 MAX_RANK = 16
 MAX_PROGRAMS = 65535  # along the second axis of a grid
@@ -259,7 +259,7 @@ class Plan:
 
 def _reach(layout: Layout) -> int:
     """The largest count or offset in a tensor. Kernels see a complex number as two elements."""
-    last = inner_product([size - 1 for size in layout.shape], layout.strides)
+    last = span_of(layout.shape, layout.strides) - 1
     return max(last, math.prod(layout.shape)) * (2 if layout.dtype.is_complex else 1)
 
 

@@ -108,3 +108,8 @@ def next_power_of_2(size: int) -> int:
 
 def inner_product(left: Sequence[int], right: Sequence[int]) -> int:
     return sum(a * b for a, b in zip(left, right, strict=True))
+
+
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of memory from a tensor's first to its last, with the gaps."""
+    return inner_product([size - 1 for size in shape], strides) + 1 if all(shape) else 0

@@ -168,9 +168,15 @@ def _conv2d_landmarks(scope: Scope) -> list[Case]:
 
 
 def _conv1d_landmarks(scope: Scope) -> list[Case]:
-    """Each layout, in which a short filter has one pass for both gradients, and a filter that has two."""
-    calls = (None, 4, 3), (TRANSPOSED_VIEW, 4, "causal"), (TRANSPOSED_VIEW, 9, "same")
-    return [depthwise_case((2, 6, 40), (taps,), scope.dtype, order, padding=padding) for order, taps, padding in calls]
+    """Each layout, in which a short filter has one pass for both gradients, and a filter that has two.
+
+    Sequences of odd length start anywhere in a vector, and those of the output start elsewhere.
+    """
+    calls = (40, None, 4, 3), (531, None, 4, 3), (40, TRANSPOSED_VIEW, 4, "causal"), (40, TRANSPOSED_VIEW, 9, "same")
+    return [
+        depthwise_case((2, 4, steps), (taps,), scope.dtype, order, padding=padding)
+        for steps, order, taps, padding in calls
+    ]
 
 
 def _in_format(shape: Ints, name: str) -> Ints:

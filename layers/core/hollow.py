@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilegrad.layers.core.compat import TorchDispatchMode, suggest_memory_format, tensors_in, tree_map_only
-from tilegrad.triton_kernels.layout import inner_product
+from tilegrad.triton_kernels.layout import span_of
 
 ZEROED_ELEMENTS = 4096  # A smaller tensor may be read in ways that no mode sees, such as `tolist`.
 _READING = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
@@ -78,8 +78,7 @@ def _zero(tensor: Tensor) -> None:
 def _with_layout_of(tensor: Tensor, device: str) -> Tensor:
     """From a storage, since `torch.empty` fills its memory where algorithms are to be deterministic."""
     shape, strides = tensor.shape, tensor.stride()
-    elements = inner_product([size - 1 for size in shape], strides) + 1 if tensor.numel() else 0
-    storage = torch.UntypedStorage(elements * tensor.itemsize, device=device)
+    storage = torch.UntypedStorage(span_of(shape, strides) * tensor.itemsize, device=device)
     return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, 0, shape, strides)
 
 

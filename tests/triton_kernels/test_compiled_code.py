@@ -126,6 +126,8 @@ OTHERS = {
     "dilated": lambda: depthwise(32, 28, 3, dilation=2),
     "dilated, stride 2": lambda: depthwise(32, 28, 3, dilation=2, stride=2),
     "causal, a view": lambda: sequence(2048, 4096, 4, is_view=True),
+    "causal, of odd length": lambda: sequence(2048, 4099, 4),
+    "a long sequence of odd length": lambda: sequence(64, 2**26 + 1, 8, batch=1),
     "31 taps": lambda: sequence(512, 1001, 31),
     "a long sequence": lambda: sequence(64, 2**26, 3, FP16, batch=1),
     "31x31": lambda: depthwise(128, 56, 31),

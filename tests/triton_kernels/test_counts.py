@@ -128,11 +128,18 @@ def test_the_passes_of_a_fused_run_use_their_sectors_and_banks(shape, size, stri
 
 
 @pytest.mark.parametrize(
-    ("is_view", "is_converted", "most"), [(False, False, (17, 29)), (True, False, (14, 26)), (True, True, (30, 46))]
+    ("steps", "is_view", "is_converted", "most"),
+    [
+        (4096, False, False, (16, 27)),
+        (4096, True, False, (14, 25)),
+        (4096, False, True, (23, 39)),
+        (4096, True, True, (28, 45)),
+        (4099, False, False, (37, 54)),  # with the stores at a sequence's ends, counted as if every block made them
+    ],
 )
-def test_a_causal_filter_takes_few_instructions_and_whole_sectors(is_view, is_converted, most):
-    """A converted layer reads a view and writes rows of odd length. At the memory floor there is time for 36 and 54."""
-    shape, layer = (4, 2048, 4096), torch.nn.Conv1d(2048, 2048, 4, padding=3, groups=2048)
+def test_a_causal_filter_takes_few_instructions_and_whole_sectors(steps, is_view, is_converted, most):
+    """A converted layer writes rows of odd length. At the memory floor there is time for 36 and 54."""
+    shape, layer = (4, 2048, steps), torch.nn.Conv1d(2048, 2048, 4, padding=3, groups=2048)
     x = zeros(shape, (0, 2, 1) if is_view else (0, 1, 2), BF16).requires_grad_()
 
     def step():

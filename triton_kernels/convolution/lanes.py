@@ -7,9 +7,17 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tilegrad.triton_kernels.compat import inline, tl
-from tilegrad.triton_kernels.convolution.geometry import COLUMNS, Map, Stencil, load_parameter, tap, vector_multiple
+from tilegrad.triton_kernels.convolution.geometry import (
+    COLUMNS,
+    Map,
+    Stencil,
+    element,
+    load_parameter,
+    tap,
+    vector_multiple,
+)
 from tilegrad.triton_kernels.launch import Operand
-from tilegrad.triton_kernels.layout import next_power_of_2
+from tilegrad.triton_kernels.layout import cdiv, next_power_of_2
 from tilegrad.triton_kernels.normalization.activations import activate
 from tilegrad.triton_kernels.normalization.channels import normalized
 from tilegrad.triton_kernels.primitives import store, widen
@@ -33,11 +41,17 @@ class Lanes(NamedTuple):
     loads_pairs: tl.constexpr  # whether two source columns are loaded as one vector
     stores_pairs: tl.constexpr  # and two output columns stored as one
     in_one_image: tl.constexpr  # whether a block of lanes never spans two, which spares each lane a division
+    max_skew: tl.constexpr  # the most columns by which a row's lanes start early, to lie on its aligned vectors
 
 
 def has_pairs(maps: Operand, axis: int) -> bool:
     """Whether two neighbours along an axis, the first at an even place, can move as one vector."""
     return maps.is_aligned and vector_multiple(maps, axis) % 2 == 0
+
+
+def even_shares(blocks: int, programs: int) -> int:
+    """The fewest programs that take some blocks of lanes in as few turns as `programs` would."""
+    return cdiv(blocks, max(1, cdiv(blocks, max(1, programs))))
 
 
 def lanes_of(
@@ -67,7 +81,7 @@ def lanes_of(
         first_unsure,
         reads,
     )
-    fields += slots, slots.bit_length() - 1, loads_pairs, stores_pairs, in_one_image
+    fields += slots, slots.bit_length() - 1, loads_pairs, stores_pairs, in_one_image, 0
     return Lanes(*(tuple(map(tl.constexpr, it)) if isinstance(it, list) else tl.constexpr(it) for it in fields))
 
 
@@ -91,7 +105,24 @@ def part(values: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple
 @inline
 def lanes_in_image(dst: Map, lanes: Lanes) -> tl.tensor:
     WHOLE: tl.constexpr = lanes.count if lanes.in_one_image else 1
-    return (dst.columns + (lanes.columns * WHOLE - 1)) // (lanes.columns * WHOLE) * WHOLE
+    return (dst.columns + (lanes.max_skew + lanes.columns * WHOLE - 1)) // (lanes.columns * WHOLE) * WHOLE
+
+
+@inline
+def skew_of(dst: Map, image: tl.tensor, channel: tl.tensor, lanes: Lanes) -> tl.tensor:
+    return element(dst, image, channel, 0, 0) & lanes.max_skew
+
+
+@inline
+def _inside(column: tl.tensor, COUNT: tl.constexpr, maps: Map) -> tl.tuple:
+    """A mask for each of some columns from this one on. As the bits of one number they cost few instructions."""
+    first = tl.minimum(tl.maximum(-column, 0), COUNT).to(tl.int32)
+    end = tl.minimum(tl.maximum(maps.columns - column, 0), COUNT).to(tl.int32)
+    bits = (1 << end) - (1 << first)
+    masks: tl.tuple = ()
+    for index in tl.static_range(COUNT):
+        masks = masks + (bits & (1 << index) != 0,)
+    return masks
 
 
 @inline
@@ -102,7 +133,35 @@ def place_lanes(first_lane: tl.tensor, channel: tl.tensor, src: Map, dst: Map, l
         image, number = first_lane // each_image, first_lane % each_image + lane
     else:
         image, number = (first_lane + lane) // each_image, (first_lane + lane) % each_image
+    return place_in_image(image, number, channel, src, dst, lanes)
+
+
+@inline
+def place_in_image(
+    image: tl.tensor, number: tl.tensor, channel: tl.tensor, src: Map, dst: Map, lanes: Lanes
+) -> tl.tuple:
+    """The same, for lanes whose numbers in their images are known."""
     source_column, out_column = number * lanes.advance, number * lanes.columns
+    if lanes.max_skew > 0:  # Only at stride 1. These masks leave the channel to the loads.
+        out_column = out_column - skew_of(dst, image, channel, lanes)
+        source_column = out_column
+        in_source = _inside(source_column + lanes.offsets[0], len(lanes.offsets), src)
+        in_out = _inside(out_column, lanes.columns, dst)
+    else:
+        in_source, in_out = _masks(image, channel, source_column, out_column, src, dst, lanes)
+    return image, source_column, out_column, in_source, in_out
+
+
+@inline
+def _masks(
+    image: tl.tensor,
+    channel: tl.tensor,
+    source_column: tl.tensor,
+    out_column: tl.tensor,
+    src: Map,
+    dst: Map,
+    lanes: Lanes,
+) -> tl.tuple:
     live = (out_column < dst.columns if lanes.in_one_image else image < dst.images) & (channel < dst.channels)
     in_source: tl.tuple = ()
     for index in tl.static_range(len(lanes.offsets)):
@@ -115,7 +174,7 @@ def place_lanes(first_lane: tl.tensor, channel: tl.tensor, src: Map, dst: Map, l
     in_out: tl.tuple = (live,)
     for index in tl.static_range(1, lanes.columns):
         in_out = in_out + (live & (out_column + index < dst.columns) if lanes.is_ragged else live,)
-    return image, source_column, out_column, in_source, in_out
+    return in_source, in_out
 
 
 @inline

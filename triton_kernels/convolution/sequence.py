@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,11 +21,12 @@ from tilegrad.triton_kernels.convolution.geometry import (
     map_of,
     vector_multiple,
 )
-from tilegrad.triton_kernels.convolution.lanes import Lanes, lanes_of
+from tilegrad.triton_kernels.convolution.lanes import Lanes, even_shares, lanes_of
 from tilegrad.triton_kernels.convolution.problem import BothGradients, Correlation, FilterGradient, part_sizes
-from tilegrad.triton_kernels.convolution.sequence_kernels import Blocks, sequence_filter_kernel, sequence_kernel
+from tilegrad.triton_kernels.convolution.sequence_blocks import Blocks
+from tilegrad.triton_kernels.convolution.sequence_kernels import sequence_filter_kernel, sequence_kernel
 from tilegrad.triton_kernels.launch import MAX_PROGRAMS, Operand, Plan
-from tilegrad.triton_kernels.layout import Ints, cdiv, next_power_of_2
+from tilegrad.triton_kernels.layout import Ints, cdiv, next_power_of_2, span_of
 from tilegrad.triton_kernels.primitives import VECTOR_BYTES
 from tilegrad.triton_kernels.reduction import allocate_parts, finish
 
@@ -36,15 +40,30 @@ def _is_planar(tensor: Operand) -> bool:
     return tensor.strides[COLUMNS] == 1
 
 
-def _widths(taps: Taps, source: Operand, is_planar: bool) -> list[int]:
+def _has_vectors(tensor: Operand, width: int) -> bool:
+    """Whether each sequence is whole, aligned vectors of some steps."""
+    return tensor.is_aligned and vector_multiple(tensor, COLUMNS) % width == 0
+
+
+def _allows_skew(taps: Taps, *tensors: Operand) -> bool:
+    """With many taps a shift costs more than it saves. No vector may reach past either end of a tensor."""
+    is_plain = taps.size <= FEW_TAPS and taps.down == taps.up == taps.dilation == 1
+    return is_plain and all(
+        _is_planar(it) and it.is_aligned and span_of(it.shape, it.strides) * it.dtype.itemsize % VECTOR_BYTES == 0
+        for it in tensors
+    )
+
+
+def _widths(taps: Taps, source: Operand, walked: Operand) -> list[int]:
     """Steps of a lane. They share the loads of its window, unless the taps lie far apart."""
     if taps.dilation > 1 and (taps.size - 1) * taps.dilation > MAX_TAPS // 2:
         return [1]
+    is_planar = _is_planar(source) and _is_planar(walked)
     vector, has_few = VECTOR_BYTES // source.dtype.itemsize, taps.size <= FEW_TAPS
     widest = 16 if not has_few else vector if is_planar else 8
     widest //= next_power_of_2(max(taps.down, taps.up)) * (2 if source.dtype == torch.float64 else 1)
     # Blocks that are no vectors pass through shared memory, which costs more than loading a few taps singly.
-    is_single = is_planar and has_few and not (source.is_aligned and vector_multiple(source, COLUMNS) % vector == 0)
+    is_single = is_planar and has_few and not (_has_vectors(source, vector) or _allows_skew(taps, source, walked))
     return [1 if is_single else max(1, widest), max(1, widest if is_single else widest // 2)]
 
 
@@ -67,7 +86,7 @@ def _candidates(stencil: Stencil, source: Operand, walked: Operand, card: Card, 
         return []
     return [
         Config(_tile(taps, width, source, walked) | {"programs": count * card.multiprocessors}, THREADS // 32, 1)
-        for width in _widths(taps, source, _is_planar(source) and _is_planar(walked))
+        for width in _widths(taps, source, walked)
         for count in each
     ]
 
@@ -85,18 +104,41 @@ def both_gradients_candidates(problem: BothGradients) -> list[Config]:
     return _candidates(problem.stencil, problem.grad, problem.x, problem.card, (16, 48))
 
 
-def _blocks(tensor: Operand, offsets: Sequence[int], advance: int) -> Blocks:
-    """Blocks start at multiples of their width, so that none straddles the start of a sequence."""
+def _blocks(tensor: Operand, offsets: Sequence[int], advance: int, is_skewed: bool, least_shift: int) -> Blocks:
+    """Blocks start at multiples of their width, so that none straddles the start of a sequence that has no skew."""
     width = advance & -advance if _is_planar(tensor) else 0
-    starts = sorted({offset // width * width for offset in offsets}) if width else []
+    shifts = range(0, width, least_shift) if is_skewed else range(1)
+    starts = sorted({(offset + shift) // width * width for offset in offsets for shift in shifts}) if width else []
     places = [starts.index(offset // width * width) * width + offset % width for offset in offsets] if width else []
     constants = (tuple(map(tl.constexpr, numbers)) for numbers in (starts or [0], places or [0]))
-    return Blocks(*map(tl.constexpr, (width, max(width.bit_length() - 1, 0), advance)), *constants)
+    bits, shift_bits = (max(count.bit_length() - 1, 0) for count in (width, len(shifts)))
+    return Blocks(*map(tl.constexpr, (width, bits, advance)), *constants, *map(tl.constexpr, (is_skewed, shift_bits)))
 
 
-def _all_blocks(lanes: Lanes, source: Operand, *walked: Operand) -> list[Blocks]:
+def _spacings(tensor: Operand) -> list[int]:
+    """From one image, and from one channel, to the next."""
+    return [step if size > 1 else 0 for size, step in zip(tensor.shape[:2], tensor.strides, strict=False)]
+
+
+def _least_shift(one: Operand, other: Operand, width: int) -> int:
+    """What the skews of like sequences in two tensors differ by a multiple of."""
+    pairs = _spacings(one), _spacings(other)
+    apart = map(operator.sub, *pairs) if one.shape[CHANNELS] == other.shape[CHANNELS] else itertools.chain(*pairs)
+    return math.gcd(width, *apart)
+
+
+def _lanes_and_blocks(
+    stencil: Stencil, config: Config, source: Operand, *walked: Operand
+) -> tuple[Lanes, list[Blocks]]:
+    """The last tensor is written. The lanes take the skew of those that they walk along, if these agree on one."""
+    lanes = lanes_of(stencil, config.kwargs, source, walked[0], in_one_image=True)
     window, own = [offset.value for offset in lanes.offsets], lanes.columns.value
-    return [_blocks(source, window, lanes.advance.value), *(_blocks(it, range(own), own) for it in walked)]
+    may_skew = _allows_skew(stencil.columns, source, *walked) and _least_shift(walked[0], walked[-1], own) == own
+    is_skewed = may_skew and not all(_has_vectors(it, own) for it in (source, *walked[:-1]))
+    max_skew = own - 1 if is_skewed and not _has_vectors(walked[0], own) else 0
+    blocks = [_blocks(source, window, lanes.advance.value, is_skewed, _least_shift(source, walked[0], own))]
+    blocks += [_blocks(it, range(own), own, max_skew > 0, own) for it in walked]
+    return lanes._replace(max_skew=tl.constexpr(max_skew)), blocks
 
 
 def _map(tensor: Operand) -> Any:
@@ -107,9 +149,8 @@ def _grid(tile: dict[str, Any], lanes: Lanes, walked: Operand) -> Ints:
     """Blocks of channels, and the programs that share each one's lanes evenly."""
     images, channels, _, steps = walked.shape
     channel_blocks = cdiv(channels, tile["channels"])
-    lane_blocks = images * cdiv(steps, lanes.columns.value * tile["lanes"])
-    blocks_each = cdiv(lane_blocks, min(MAX_PROGRAMS, max(1, tile["programs"] // channel_blocks)))
-    return channel_blocks, cdiv(lane_blocks, max(1, blocks_each))
+    lane_blocks = images * cdiv(steps + lanes.max_skew.value, lanes.columns.value * tile["lanes"])
+    return channel_blocks, even_shares(lane_blocks, min(MAX_PROGRAMS, tile["programs"] // channel_blocks))
 
 
 def _limited(config: Config, stencil: Stencil) -> Config:
@@ -120,8 +161,8 @@ def _limited(config: Config, stencil: Stencil) -> Config:
 
 def correlate(plan: Plan, problem: Correlation, config: Config) -> None:
     source, out = problem.source, problem.out
-    lanes = lanes_of(problem.stencil, config.kwargs, source, out, in_one_image=True)
-    scalars = _map(source), _map(out), *problem.scalars(CHANNELS, CHANNELS)[2:], lanes, *_all_blocks(lanes, source, out)
+    lanes, blocks = _lanes_and_blocks(problem.stencil, config, source, out)
+    scalars = _map(source), _map(out), *problem.scalars(CHANNELS, CHANNELS)[2:], lanes, *blocks
     grid = _grid(config.kwargs, lanes, out)
     plan.launch(
         sequence_kernel, grid, problem.tensors(), (*scalars, plan.index_type()), _limited(config, problem.stencil)
@@ -146,7 +187,7 @@ def _sum_taps(
     config: Config,
 ) -> None:
     dw, dbias, stencil = problem.dw, problem.dbias, problem.stencil
-    lanes = lanes_of(stencil, config.kwargs, source, walked, in_one_image=True)
+    lanes, blocks = _lanes_and_blocks(stencil, config, source, walked, dx or walked)
     grid = _grid(config.kwargs, lanes, walked)
     parts = allocate_parts(plan, grid[1], dw, dbias)
     scalars: tuple[Any, ...] = (
@@ -156,6 +197,6 @@ def _sum_taps(
         part_sizes(dw, dbias),
     )
     scalars += stencil.as_constants(), dbias is not None, _map(dx or walked), filter_strides(weight or dw, flipped=True)
-    scalars += lanes, *_all_blocks(lanes, source, walked, dx or walked), plan.index_type()
+    scalars += lanes, *blocks, plan.index_type()
     plan.launch(sequence_filter_kernel, grid, (source, walked, parts, weight, dx), scalars, _limited(config, stencil))
     finish(plan, parts, dw, dbias)

@@ -52,7 +52,8 @@ def _exact_tap_sum(
             row, column = pixel // lanes.columns, first_column + pixel % lanes.columns
             down = row * rows.down + number // columns.size * rows.dilation - rows.pad
             across = column * columns.down + number % columns.size * columns.dilation - columns.pad
-            exists = live[0] & (column < dst.columns) & (across >= 0) & (across < src.columns * columns.up)
+            is_live = (channel < dst.channels) & (column >= 0) if lanes.max_skew > 0 else live[0]
+            exists = is_live & (column < dst.columns) & (across >= 0) & (across < src.columns * columns.up)
             exists &= (down >= 0) & (down < src.rows * rows.up) & (down % rows.up == 0) & (across % columns.up == 0)
             at = element(src, image, channel // stencil.fan_out, down // rows.up, across // columns.up)
             value = tl.load(walked + element(dst, image, channel, row, column), exists, 0)
