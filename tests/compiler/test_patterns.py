@@ -42,6 +42,11 @@ RUNS = {
         ["norm, relu, convolution"],
     ),
     "a method": (lambda m, x: m.dw(m.bn(x).relu()), ["norm, relu, convolution"]),
+    "swish": (lambda m, x: m.dw(torch.sigmoid(y := m.bn(x)) * y), ["norm, silu, convolution"]),
+    "swish in place": (lambda m, x: m.dw((y := m.bn(x)).mul_(y.sigmoid())), ["norm, silu, convolution"]),
+    "by hardsigmoid": (lambda m, x: m.dw((y := m.bn(x)) * F.hardsigmoid(y)), ["norm, hardswish, convolution"]),
+    "by relu6": (lambda m, x: m.dw((y := m.bn(x)) * F.relu6(y + 3.0) / 6), ["norm, hardswish, convolution"]),
+    "by a gate": (lambda m, x: m.dw((y := m.bn(x)) * (m.act(3 + y) / 6)), ["norm, hardswish, convolution"]),
     "a discarded result": (discarded_result, ["norm, relu, convolution"]),
     "padded": (
         lambda m, x: F.conv2d(F.pad(F.gelu(m.bn(x)), (0, 1, 0, 1)), m.dw.weight, None, 2, 0, 1, 4),
@@ -234,6 +239,25 @@ def test_a_near_miss_is_left_alone_and_says_why(body, name):
         findings = findings_of(Block(body), name, [sample(), sample()])
     assert any(NEAR_MISSES[body] in finding.outcome for finding in findings), findings
     assert set(replaced(findings)) <= {"norm", "convolution", "norm, add"}
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, y: x * y.sigmoid(),
+        lambda x, y: y * (gate := y.sigmoid()) + gate,
+        lambda x, y: y.sigmoid_() * y,
+        lambda x, y: y * F.relu6(y + 2) / 6,
+        lambda x, y: y * F.relu6(y.add_(3)) / 6,
+        lambda x, y: y * (6 / F.relu6(y + 3)).clamp(max=9),
+        lambda x, y: y * torch.div(F.relu6(y + 3), 6, rounding_mode="floor"),
+        lambda x, y: y * F.relu6(torch.add(y, 3, alpha=2)) / 6,
+    ],
+)
+def test_a_formula_that_is_nearly_an_activation_is_left_alone(formula, kernels):
+    with torch.no_grad():
+        findings = findings_of(Block(lambda m, x: m.dw(formula(x, m.bn(x)))), "tilegrad_eager")
+    assert replaced(findings) == ["norm", "convolution"]
 
 
 def test_what_only_our_operators_would_save_may_be_edited_later(name, kernels):

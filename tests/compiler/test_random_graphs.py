@@ -18,7 +18,16 @@ EXAMPLES = 40
 MEMBERS = {
     "norm": ["m.bn({a})", "m.bn2({a})", "F.batch_norm({a}, m.bn.running_mean.clone(), m.bn.running_var.clone())"],
     "add": ["{a} + {b}", "{b} + {a}", "{a}.add_({b})", "{b}.add_({a})", "torch.add({a}, {b}, alpha=2)"],
-    "activation": ["F.relu({a})", "m.act({a})", "F.silu({a}, inplace=True)", "F.gelu({a})", "F.hardswish({a})"],
+    "activation": [
+        "F.relu({a})",
+        "m.act({a})",
+        "F.silu({a}, inplace=True)",
+        "F.gelu({a})",
+        "F.hardswish({a})",
+        "{a} * {a}.sigmoid()",
+        "{a} * F.relu6({a} + 3) / 6",
+        "{b} * {a}.sigmoid()",
+    ],
     "convolution": ["m.dw({a})", "F.conv2d(F.pad({a}, (2, 0, 1, 1)), m.dw.weight, groups=4)"],
     "other": [
         "m.pw({a})",

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from tilegrad.layers.compiler.nodes import arguments_of, example_of, is_in_place, is_tensor, name_of, value_of
-from tilegrad.layers.compiler.patterns.activations import activation_at
+from tilegrad.layers.compiler.patterns.activations import activation_called
 from tilegrad.layers.compiler.search import NOT_TAKEN, Search, Target, why_no_kernels, why_unseen
 from tilegrad.layers.convolution import ops, stock, transposed
 from tilegrad.layers.core import compiler_compat, routing
@@ -110,7 +110,7 @@ def _with_crop(convolution: Convolution, search: Search) -> Convolution:
     if user is None or _as_pair(convolution.stride) != (1, 1) or type(padding) is not int:
         return convolution
     crop, nodes = _steps_cropped(convolution.nodes[-1], user), [*convolution.nodes, user]
-    is_activated = all(activation_at(it) and not is_in_place(it) for it in user.users)
+    is_activated = all(activation_called(it) and not is_in_place(it) for it in user.users)
     if crop is None or crop > padding or not is_activated or search.obstacle(nodes):
         return convolution
     return convolution._replace(nodes=nodes, crop=crop)

@@ -59,8 +59,8 @@ def _with_residual(stage: Stage, node: Node, search: Search) -> Stage | None:
 
 
 def _with_activation(stage: Stage, node: Node, search: Search) -> Stage | None:
-    found = activation_at(node)
-    return found and stage._replace(nodes=[*stage.nodes, node], activation=found.name, bounds=found.bounds)
+    found = activation_at(node, stage.nodes[-1], search)
+    return found and stage._replace(nodes=[*stage.nodes, *found.nodes], activation=found.name, bounds=found.bounds)
 
 
 def _stage_at(node: Node, search: Search, earlier: list[Node]) -> Stage | None:
