@@ -106,7 +106,9 @@ class Forecaster:
         is_hollow = tensor.is_floating_point() and tensor.numel() > MAX_KEPT_FLOATS
         if times > 1 and tensor.shape[:1] == (self.batch,):
             source = tensor.detach().to("meta") if is_hollow else tensor.detach()
-            tensor = torch.cat([source] * times).requires_grad_(tensor.requires_grad)
+            order = [0, *(axis for axis in source.dim_order() if axis)]  # `cat` would make a view contiguous.
+            larger = torch.cat([source.permute(order)] * times).movedim(list(range(source.dim())), order)
+            tensor = larger.requires_grad_(tensor.requires_grad)
         return self._on_cpu(tensor, is_hollow)
 
     @property

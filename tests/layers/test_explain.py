@@ -140,6 +140,23 @@ def test_a_forecast_says_what_would_gain_more(capsys):
     assert "To gain more" not in words_of(capsys)
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (0, 3, 1, 2), (0, 1, 2, 3)])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_forecasts_larger_batch_lies_like_the_users(order, batch, capsys):
+    class Watched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(64, 64, 4, groups=64)
+
+        def forward(self, x):
+            strides[len(x)] = x.stride()[1:]
+            return self.conv(x.flatten(2))
+
+    strides, x = {}, torch.empty(batch, *[64] * (len(order) - 1), device="meta").permute(order)
+    explain(convert(Watched()), x, gpu="H100")
+    assert strides == dict.fromkeys([batch, 4 * batch], x.stride()[1:])
+
+
 def test_a_forecast_obeys_that_cards_tuning_table(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("TILEGRAD_TUNING_DIR", str(tmp_path))
     model, parts = convert(nn.Conv2d(64, 64, 3, groups=64)), []
