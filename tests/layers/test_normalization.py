@@ -246,6 +246,22 @@ def test_only_the_input_is_saved_and_a_step_is_the_kernels_alone():
     assert launches == [f"{name}_kernel" for name in forward + backward] and not aten.calls
 
 
+@pytest.mark.parametrize(
+    ("images", "side", "dtype", "has_kernels"),
+    [
+        (32, 35, torch.float16, False),
+        (128, 35, torch.float16, True),
+        (32, 36, torch.float16, True),
+        (32, 35, torch.bfloat16, True),
+    ],
+)
+def test_auto_leaves_planes_that_fill_no_vectors_to_cudnn(images, side, dtype, has_kernels):
+    x = torch.zeros(images, 8, side, side, dtype=dtype, requires_grad=True)
+    with pretending() as launches:
+        torch.autograd.grad(TF.batch_norm_act(x, None, None, training=True, activation="relu"), x, x)
+    assert bool(launches) == has_kernels
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, CHANNELS_LAST])
 def test_a_slice_of_channels_is_read_in_place(memory_format, kernels):
     x, residual, grad = rand(3, 12, 4, 4).to(memory_format=memory_format).chunk(3, 1)

@@ -177,6 +177,7 @@ NORMS = {
     "58 channels": lambda: norm(256, 58, 28, 28, dtype=FP16, activation="gelu"),
     "a residual": lambda: norm(128, 256, 56, 56, activation="relu", residual=True),
     "planes": lambda: norm(128, 144, 56, 56, dtype=FP32, last=False, activation="silu"),
+    "odd planes": lambda: norm(128, 192, 35, 35, last=False, activation="relu"),
     "small planes": lambda: norm(128, 960, 7, 7, last=False, activation="hardswish"),
     "2^31 elements": lambda: norm(5000, 144, 56, 56),
 }

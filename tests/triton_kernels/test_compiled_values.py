@@ -71,6 +71,7 @@ CASES = {f"far, {name}": case for name, case in FAR.items()} | {
     "norm, 58 channels": norm((3, 58, 13, 15), order=NHWC),
     "norm, odd channels and pixels": norm((3, 7, 19, 19), "float32", NHWC, x={"values": "distant"}),
     "norm, small planes": norm((33, 5, 7, 7), "float16", residual=True),
+    "norm, odd planes side by side": norm((129, 2, 13, 13), residual=True),
     "norm, a slice of channels": norm((9, 16, 4, 6), order=NHWC, x={"gap": 1, "offset": 1}, training=False),
     "norm, five axes": norm((2, 3, 4, 5, 6), "float64", activation="gelu"),
     "norm, many parts": norm((300, 2, 16, 16), "float32", NHWC),

@@ -32,6 +32,26 @@ def _axes(layout: Layout) -> tuple[list[int], list[int]]:
     return outside, others[len(outside) :]
 
 
+def _outer_and_plane(layout: Layout) -> tuple[int, int]:
+    outer, plane = (math.prod(layout.shape[axis] for axis in axes) for axes in _axes(layout))
+    return outer, plane
+
+
+def _is_planar(layout: Layout) -> bool:
+    """Planes that split no vector evenly go side by side in columns, if there are images enough to walk down.
+
+    Each column then has sums of its own, which a larger plane repays only in half precision and over more images.
+    """
+    outer, plane = _outer_and_plane(layout)
+    is_repaid = (plane < 128 and outer >= 32) or (plane <= 2048 and outer >= 128 and layout.dtype.itemsize == 2)
+    return plane > 1 and not (plane % 4 and is_repaid)
+
+
+def lacks_vectors(layout: Layout) -> bool:
+    """Whether planes are walked fewer than four elements at a time."""
+    return _is_planar(layout) and _outer_and_plane(layout)[1] % 4 != 0
+
+
 def pitch_of(strides: Sequence[int], layout: Layout) -> int | None:
     """Of a tensor that lies as the dense `layout` does but for gaps between its rows, such as a slice of channels."""
     (outside, inside), shape = _axes(layout), layout.shape
@@ -79,12 +99,10 @@ class Walk(NamedTuple):
 
 def walk_of(layout: Layout, maps: Sequence[Operand | None], tile: dict[str, int], sums: bool) -> Walk:
     """For tensors that lie as `layout` does, each with a pitch of its own."""
-    outer, plane = (math.prod(layout.shape[axis] for axis in axes) for axes in _axes(layout))
+    (outer, plane), is_planar = _outer_and_plane(layout), _is_planar(layout)
     channels, vector = layout.shape[1], VECTOR_BYTES // layout.dtype.itemsize
     width = last_width = channels * plane
     pitches: list[Any] = [pitch_of(it.strides, layout) if it else width for it in maps]
-    # Small planes that split no vector evenly go side by side in columns, if there are images enough to walk down.
-    is_planar = plane > 1 and not (plane < 128 and plane % 4 and outer >= 32)
     if is_planar:
         multiple = columns = math.gcd(vector, plane, *pitches)
         rows, blocks, fold = outer * plane // columns, channels, 1
