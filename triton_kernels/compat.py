@@ -74,9 +74,10 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def spills_when_loaded(compiled: Any) -> int:
+def usage_when_loaded(compiled: Any) -> tuple[int, int]:
+    """A thread's registers, and the words that it spills."""
     compiled._init_handles()
-    return compiled.n_spills
+    return compiled.n_regs, compiled.n_spills
 
 
 def runner_of(compiled: Any, grid: tuple[int, ...]) -> Callable[[tuple[Any, ...]], None]:

@@ -22,8 +22,8 @@ from tilegrad.triton_kernels.compat import (
     interpreted_launch,
     registers_and_stack,
     runner_of,
-    spills_when_loaded,
     tl,
+    usage_when_loaded,
     without_collection,
 )
 from tilegrad.triton_kernels.layout import Ints, Layout, span_of, with_item
@@ -32,6 +32,7 @@ MAX_RANK = 16
 MAX_PROGRAMS = 65535  # along the second axis of a grid
 MAX_INT32_OFFSET = 2**31 - 2**24  # The margin keeps a last, partial tile and padded coordinates from wrapping.
 REGISTER_STEPS = (64, 80, 96, 128, 168, 255)  # the most at which 8, 6, 5, 4, 3 and 2 programs share a multiprocessor
+PROGRAM_REGISTERS = 2**16
 ALIGNMENT = 16  # Triton compiles anew for pointers that are a multiple of it.
 # Unless told otherwise Triton's floor and fmod flush subnormals to zero, and from 3.9 on it warns that it may stop
 # fusing a multiply with an add.
@@ -156,18 +157,20 @@ class Launch:
         with interpreted_launch():
             self.kernel[self.grid](*arguments)
 
-    def _compiled(self, arguments: tuple[Any, ...], spills: Callable[[Any], int]) -> Any:
-        """A limit on registers is a guess. It is raised for as long as the kernel spills."""
+    def _compiled(self, arguments: tuple[Any, ...], usage: Callable[[Any], tuple[int, int]]) -> Any:
+        """A limit on registers, ours or ptxas's own, is a guess. It is raised for as long as the kernel spills."""
+        most = PROGRAM_REGISTERS // (32 * self.options["num_warps"])
         while True:
             compiled = self.kernel.run(*arguments, grid=self.grid, warmup=True, **self.options)
-            higher = [step for step in REGISTER_STEPS if step > (self.options["maxnreg"] or math.inf)]
-            if not higher or not spills(compiled):
+            registers, spills = usage(compiled)
+            higher = [step for step in REGISTER_STEPS if (self.options["maxnreg"] or registers) < step <= most]
+            if not (higher and spills):
                 return compiled
             self.options["maxnreg"] = higher[0]
 
     def _compile_and_launch(self, arguments: tuple[Any, ...]) -> None:
         with without_collection():  # A compile makes enough objects to set it off.
-            self._compiled(arguments, spills_when_loaded)
+            self._compiled(arguments, usage_when_loaded)
             self.runner = runner_of(self.kernel[self.grid](*arguments, **self.options), self.grid)
 
     def run(self, values: list[Any]) -> None:
@@ -178,7 +181,7 @@ class Launch:
 
     def compile(self, tensors: tuple[Any, ...]) -> Any:
         """The compiled kernel, without launching it."""
-        return self._compiled((*tensors, *self.scalars), lambda compiled: registers_and_stack(compiled)[1])
+        return self._compiled((*tensors, *self.scalars), registers_and_stack)
 
 
 class Choice(NamedTuple):

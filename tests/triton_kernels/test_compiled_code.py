@@ -194,7 +194,10 @@ RUNS = {
 
 @pytest.mark.parametrize(
     ("name", "capability"),
-    [*itertools.product(NORMS | RUNS, [90]), *map(thorough, NORMS | RUNS, itertools.cycle([80, 89, 100]))],
+    [
+        *itertools.product(NORMS | RUNS, [90]),
+        *itertools.starmap(thorough, itertools.product(NORMS | RUNS, [80, 89, 100])),
+    ],
 )
 def test_the_norms_kernels_do_not_spill_and_move_16_bytes_at_a_time(name, capability):
     kernels = compiled_by((NORMS | RUNS)[name], capability)
