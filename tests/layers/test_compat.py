@@ -108,6 +108,7 @@ def calls_of_the_launcher():
     x, calls = torch.ones(1, 4, 2), []
 
     def load_without_a_gpu(compiled):
+        compiled.n_regs, compiled.n_spills = 32, 0
         compiled.module, compiled.function, compiled._run = (
             "module",
             "function",
