@@ -6,10 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilegrad.layers.convolution.ops import CONVOLUTION
+from tilegrad.layers.core import compat
 from tilegrad.layers.core.operator import THE_RESULT, present, spread
 from tilegrad.layers.core.routing import Route
+from tilegrad.triton_kernels.layout import is_channels_last
 from tilegrad.triton_kernels.normalization.run import Norm, NormRun, NormTensors, Outputs, Variables
 
 
@@ -29,7 +32,18 @@ def through_activation(grad: Tensor, z: Tensor, activation: str | None) -> Tenso
     return getattr(torch.ops.aten, f"{activation}_backward")(grad, z)
 
 
+def may_mislead_aten(x: Tensor) -> bool:
+    """An axis of size 1 can hide a memory format. ATen's CPU backward then reads x and its gradient as if alike."""
+    return x.is_cpu and x.dim() > 3 and 1 in x.shape
+
+
 def batch_norm(norm: Norm, tensors: NormTensors, x: Tensor) -> Tensor:
+    is_eager = not (is_dynamo_compiling() or compat.is_recording()) and compat.is_plain_type(x)
+    if is_eager and may_mislead_aten(x):  # With fewer axes there is one format.
+        if not is_channels_last(x.shape, x.stride()):
+            return batch_norm(norm, tensors, x.flatten(2)).reshape(x.shape)
+        pixels = x.movedim(1, -1)
+        return batch_norm(norm, tensors, pixels.flatten(0, -2)).reshape(pixels.shape).movedim(-1, 1)
     statistics, momentum = (tensors.running_mean, tensors.running_var), norm.momentum or 0.0
     return F.batch_norm(x, *statistics, tensors.weight, tensors.bias, norm.uses_batch, momentum, norm.eps)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilegrad.layers.convolution import formulas as convolution
 from tilegrad.layers.core.operator import as_layout
-from tilegrad.layers.normalization.formulas import activate, through_activation
+from tilegrad.layers.normalization.formulas import activate, may_mislead_aten, through_activation
 from tilegrad.triton_kernels.convolution.geometry import Gradients
 from tilegrad.triton_kernels.layout import layout_of
 from tilegrad.triton_kernels.normalization.planning import gradient_layouts_of_run, layouts_of_run
@@ -53,6 +53,8 @@ def _norm_gradients(norm: Norm, table: Tensor, dz: Tensor, x: Tensor, *needs: bo
     """Those of x, the weight and the bias."""
     if not any(needs):
         return None, None, None
+    if may_mislead_aten(x) and dz.stride() != x.stride():
+        dz = torch.empty_like(x).copy_(dz)
     mean, inverse_deviation, weight, *_ = table
     running = (None, None) if norm.uses_batch else (mean, inverse_deviation**-2)
     statistics = *running, mean, inverse_deviation, norm.uses_batch, 0

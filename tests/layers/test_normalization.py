@@ -262,6 +262,28 @@ def test_auto_leaves_planes_that_fill_no_vectors_to_cudnn(images, side, dtype, h
     assert bool(launches) == has_kernels
 
 
+@pytest.mark.parametrize("shape", [(2, 2, 2, 1), (1, 3, 2, 2), (1, 2, 2, 1, 2)])
+@pytest.mark.parametrize("is_transformed", [False, True])
+def test_the_stride_of_an_axis_of_size_1_does_not_change_the_gradient(shape, is_transformed):
+    """On a CPU it changes that of `F.batch_norm`."""
+
+    def layouts(values):
+        orders = itertools.permutations(range(len(shape)))
+        copies = (torch.empty_permuted(shape, order, dtype=values.dtype).copy_(values) for order in orders)
+        return {it.stride(): it for it in copies if it.is_contiguous() or it.movedim(1, -1).is_contiguous()}.values()
+
+    def gradient(function, x, grad):
+        if is_transformed:
+            return torch.func.vjp(lambda x: function(x, None, None, training=True), x)[1](grad)[0]
+        return torch.autograd.grad(function(x.requires_grad_(), None, None, training=True), x, grad)[0]
+
+    x, grad = torch.randn(2, *shape, dtype=torch.float64)
+    want = gradient(F.batch_norm, x.clone(), grad)
+    with backend("torch"):
+        for pair in itertools.product(layouts(x), layouts(grad)):
+            torch.testing.assert_close(gradient(TF.batch_norm_act, *pair), want)
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, CHANNELS_LAST])
 def test_a_slice_of_channels_is_read_in_place(memory_format, kernels):
     x, residual, grad = rand(3, 12, 4, 4).to(memory_format=memory_format).chunk(3, 1)
