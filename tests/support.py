@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
+
+# Hypothesis also draws the constants of whichever modules a process has imported, so a seed alone would fix nothing.
+providers._get_local_constants = providers.Constants
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

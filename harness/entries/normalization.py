@@ -61,6 +61,12 @@ def _clear_of_knees(case: Case, scope: Scope, has_residual: bool) -> Case:
     return case
 
 
+def _with_a_gradient(case: Case) -> Case:
+    """A broadcast cotangent gives a plain norm none. Far from zero, even the reference then returns only rounding."""
+    is_plain = case.options["training"] and case.options["activation"] is None
+    return replace(case, seed=0) if is_plain and getattr(case.inputs[0], "values", "") == "distant" else case
+
+
 @st.composite
 def norm_cases(draw: st.DrawFn, scope: Scope) -> Case:
     """The interpreter pays for each program, and in NCHW each channel has one."""
@@ -76,7 +82,7 @@ def norm_cases(draw: st.DrawFn, scope: Scope) -> Case:
     case = draw(
         cases_of([st.just(x), *_vectors(draw, channels, scope.dtype, options["training"]), residual], **options)
     )
-    return _clear_of_knees(replace(case, as_large=draw(st.booleans())), scope, has_residual=True)
+    return _clear_of_knees(replace(_with_a_gradient(case), as_large=draw(st.booleans())), scope, has_residual=True)
 
 
 @st.composite
@@ -97,7 +103,8 @@ def convolution_cases(draw: st.DrawFn, scope: Scope) -> Case:
         arrays((channels, 1, side, side), scope.dtype),
         st.none() | arrays((channels,), scope.dtype),
     ]
-    return _clear_of_knees(replace(draw(cases_of(operands, **options)), as_large=draw(st.booleans())), scope, False)
+    case = _with_a_gradient(draw(cases_of(operands, **options)))
+    return _clear_of_knees(replace(case, as_large=draw(st.booleans())), scope, False)
 
 
 def norm_case(shape: Ints, dtype: str, order: Ints | None = None, side: int = 0, **options: Any) -> Case:
