@@ -44,8 +44,12 @@ def batch_norm(norm: Norm, tensors: NormTensors, x: Tensor) -> Tensor:
             return batch_norm(norm, tensors, x.flatten(2)).reshape(x.shape)
         pixels = x.movedim(1, -1)
         return batch_norm(norm, tensors, pixels.flatten(0, -2)).reshape(pixels.shape).movedim(-1, 1)
-    statistics, momentum = (tensors.running_mean, tensors.running_var), norm.momentum or 0.0
-    return F.batch_norm(x, *statistics, tensors.weight, tensors.bias, norm.uses_batch, momentum, norm.eps)
+    weight, bias, mean, variance, _ = tensors
+    if is_eager and x.is_cpu:  # In channels_last that backward also ignores the strides of the vectors that it reads.
+        weight = None if weight is None else weight.contiguous()
+        if not norm.uses_batch:
+            mean, variance = mean.contiguous(), variance.contiguous()
+    return F.batch_norm(x, mean, variance, weight, bias, norm.uses_batch, norm.momentum or 0.0, norm.eps)
 
 
 def compute(

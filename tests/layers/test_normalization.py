@@ -284,6 +284,19 @@ def test_the_stride_of_an_axis_of_size_1_does_not_change_the_gradient(shape, is_
             torch.testing.assert_close(gradient(TF.batch_norm_act, *pair), want)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_strided_vectors_give_the_same_gradient_under_a_transform(training):
+    """On a CPU in channels_last, those of `F.batch_norm` do not."""
+    x, grad = torch.randn(2, 2, 3, 3, 4, dtype=torch.float64).movedim(-1, 2)
+    strided = (torch.rand(4, 4, dtype=torch.float64) + 0.5).T
+
+    def gradient(function, vectors):
+        statistics = (None, None) if training else vectors[:2]
+        return torch.func.vjp(lambda x: function(x, *statistics, *vectors[2:], training), x)[1](grad)[0]
+
+    torch.testing.assert_close(gradient(TF.batch_norm_act, strided), gradient(F.batch_norm, strided.contiguous()))
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, CHANNELS_LAST])
 def test_a_slice_of_channels_is_read_in_place(memory_format, kernels):
     x, residual, grad = rand(3, 12, 4, 4).to(memory_format=memory_format).chunk(3, 1)
