@@ -1,6 +1,8 @@
 """What the convolution kernels cost on sm_90, in counts: instructions, sectors and bank conflicts."""
 
+import contextlib
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,6 +30,17 @@ def zeros(shape, order, dtype):
     """Pages that are never touched cost nothing. It starts on a sector, as on a GPU."""
     memory = torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize + 32, np.uint8))
     return memory[-memory.data_ptr() % 32 :][: len(memory) - 32].view(dtype).as_strided(*dense(shape, order, dtype)[:2])
+
+
+@contextlib.contextmanager
+def sampled(blocks):
+    """Buffers start as zeros. Most of each stays unwritten, and a stray NaN would send the next kernel a slow way."""
+
+    def zeroed(*arguments, empty=torch.empty_strided, **options):
+        return empty(*arguments, **options).zero_()
+
+    with emulated(90, profile=True, max_blocks=blocks) as launches, mock.patch("torch.empty_strided", zeroed):
+        yield launches
 
 
 def parts_of(shape, size, stride, group_channels, dilation, multiplier, order, dtype, weight_dtype=FP32):
@@ -86,7 +99,7 @@ def test_the_kernels_that_auto_picks_use_their_sectors_and_banks(layer, order):
     """
     is_banded = layer[1][0] > 7
     for dtypes in [(BF16, FP32), (FP32, FP32)] + [(FP16, FP16)] * is_banded:
-        with emulated(90, profile=True, max_blocks=4) as launches:
+        with sampled(4) as launches:
             for plan, operands in parts_of(*layer, order, *dtypes).values():
                 launches.clear()
                 if plan.saved_us > 0:
@@ -116,7 +129,7 @@ def test_the_passes_of_a_fused_run_use_their_sectors_and_banks(shape, size, stri
         torch.zeros(shape[1], 1, size, size, dtype=BF16, requires_grad=True),
     )
     options = {"activation": "relu6", "stride": stride, "padding": size // 2, "groups": shape[1]}
-    with emulated(90, profile=True, max_blocks=4) as launches, backend("triton"):
+    with sampled(4) as launches, backend("triton"):
         out = TF.batch_norm_act_conv2d(x, None, None, training=True, conv_weight=filters, **options)
         torch.autograd.grad(out, (x, filters), zeros(out.shape, order, BF16))
     passes = [launch for launch in launches if launch.name not in MERGING_KERNELS]
@@ -145,7 +158,7 @@ def test_a_causal_filter_takes_few_instructions_and_whole_sectors(steps, is_view
     def step():
         with backend("triton"), torch.autocast("cpu", BF16):
             out = convert(layer)(x) if is_converted else TF.conv1d(x, *layer.parameters(), 1, "causal", 1, 2048)
-        torch.autograd.grad(out, (x, *layer.parameters()), torch.empty_like(out))
+        torch.autograd.grad(out, (x, *layer.parameters()), torch.zeros_like(out))
 
     with compiling_for(90) as kernels, observe((parts := []).append):
         step()
@@ -153,7 +166,7 @@ def test_a_causal_filter_takes_few_instructions_and_whole_sectors(steps, is_view
         tile = part.plan.choices[0].config.kwargs
         blocks_each = shape[0] * math.ceil(shape[2] / tile["columns"] / tile["lanes"]) / kernel.grid[1]
         assert 4 < instructions_of(kernel, blocks_each, 1) / math.prod(shape) <= limit, kernel.name
-    with emulated(90, profile=True, max_blocks=4) as launches:
+    with sampled(4) as launches:
         step()
     for launch in launches[:2]:
         in_loops = launch.counts_in_loops
@@ -167,7 +180,7 @@ def test_auto_picks_kernels_for_most_of_those_layers():
 
 
 def test_staging_moves_whole_sectors_both_ways():
-    with emulated(90, profile=True, max_blocks=8) as launches:
+    with sampled(8) as launches:
         plan, operands = parts_of((32, 128, 56, 56), (31, 31), 1, 1, 1, 1, NHWC, BF16)["forward"]
         plan.run(operands)
     moves = [launch.counts for launch in launches if launch.name == "transpose_kernel"]
